@@ -1,0 +1,113 @@
+"""One suite for every backend and topology; the options below choose the topology."""
+
+import functools
+import os
+import tempfile
+import threading
+
+import dist_facade as dist
+import keras
+import pytest
+from dist_common import Recipe
+from dist_common.training import _tuner
+from hypothesis import HealthCheck, settings
+
+RECIPES = {
+    "plain": None,
+    "fused": lambda recipe, stock: recipe == Recipe(True, stock.xla),
+    "xla": lambda recipe, stock: recipe == Recipe(False, True),
+    "fused-xla": lambda recipe, stock: recipe == Recipe(True, True),
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu")
+    parser.addoption("--num-devices", type=int)
+    parser.addoption("--shard", action="store_true")
+    parser.addoption("--recipe", choices=RECIPES, help="force this recipe wherever it is allowed")
+    parser.addoption("--examples", type=int, default=6, help="cases per property test")
+
+
+def pytest_configure(config):
+    cache = tempfile.TemporaryDirectory()
+    config.add_cleanup(cache.cleanup)
+    os.environ["KERAS_DIST_CACHE_DIR"] = cache.name
+    settings.register_profile(
+        "seeded",
+        max_examples=config.getoption("examples"),
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
+    # The first scope fixes the virtual devices, so it comes before any test makes a tensor.
+    with open_scope(config)() as runtime:
+        config.replicas = runtime.num_replicas_in_sync
+
+
+def open_scope(config):
+    return functools.partial(
+        dist.scope,
+        config.getoption("device"),
+        num_devices=config.getoption("num_devices"),
+        shard=config.getoption("shard"),
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    def applies(item):
+        backend = item.get_closest_marker("backend")
+        if backend and backend.args[0] != keras.backend.backend():
+            return False
+        return config.replicas > 1 or not item.get_closest_marker("several_devices")
+
+    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
+    items[:] = filter(applies, items)
+
+
+@pytest.fixture(scope="session")
+def scope(request):
+    """`dist.scope`, with the topology under test filled in."""
+    return open_scope(request.config)
+
+
+@pytest.fixture(scope="session")
+def replicas(request):
+    return request.config.replicas
+
+
+@pytest.fixture
+def force(monkeypatch):
+    """Makes the tuner pick the named recipe, however little work there is."""
+
+    def force_recipe(name):
+        def verdict(self, feed, sample, candidates, capacity):
+            wanted = RECIPES[name] or (lambda *_: False)
+            matches = [i for i, recipe in enumerate(candidates) if wanted(recipe, candidates[0])]
+            return _tuner._verdicts.Verdict(matches[0] if matches else 0, complete=True)
+
+        monkeypatch.setattr(_tuner, "_MIN_STEPS", 0)
+        monkeypatch.setattr(_tuner, "_MIN_STEPS_PER_PASS", 0)
+        monkeypatch.setattr(_tuner.Tuner, "_verdict", verdict)
+
+    return force_recipe
+
+
+@pytest.fixture(autouse=True)
+def _forced_recipe(request, force):
+    if name := request.config.getoption("recipe"):
+        force(name)
+
+
+@pytest.fixture(autouse=True)
+def _no_leaks():
+    def global_state():
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
+        threads = {t.name for t in threading.enumerate() if t.name.startswith("Worker_")}
+        policy = keras.config.dtype_policy().name
+        return environment, threads, policy, keras.distribution.distribution()
+
+    before = global_state()
+    yield
+    assert global_state() == before

@@ -1,0 +1,167 @@
+"""What a backend supplies. Everything else is written once, in this package."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._hardware import Hardware
+from ._plan import Inventory, Layout
+from ._request import Request
+
+Mode: TypeAlias = Literal["train", "test", "predict"]
+Model: TypeAlias = Any
+#: Arrays nested in tuples, lists and dicts, as Keras takes and returns them.
+Tree: TypeAlias = Any
+Rows: TypeAlias = NDArray[np.integer[Any]]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """One way to run a step. All recipes give the same numbers, up to rounding."""
+
+    #: Many steps per dispatch, in a compiled loop.
+    fused: bool
+    xla: bool
+
+    def __str__(self) -> str:
+        steps = "many steps per dispatch" if self.fused else "one step per dispatch"
+        return f"{steps}, {'with' if self.xla else 'without'} XLA"
+
+
+@dataclass(frozen=True)
+class Block:
+    """Up to a fixed number of equal-shaped batches, so one compiled loop serves any count.
+
+    Batch `i` is `data[i]`, or `data[rows[i]]` where the whole table is on the device.
+    Entries from `count` on are padding.
+    """
+
+    data: Tree
+    count: int
+    rows: Rows | None = None
+
+
+class Executor(ABC):
+    """Runs one model's own `train_step`, `test_step` or `predict_step` on global batches.
+
+    A result is the last step's logs, or the outputs when predicting. It may still be
+    in the making until it is given to `fetch`.
+    """
+
+    @abstractmethod
+    def begin(self, peek: Callable[[], Tree]) -> None:
+        """Readies the model for a call, before its callbacks start. `peek` reads a first batch."""
+
+    @abstractmethod
+    def recipes(self, batch: Tree) -> list[Recipe]:
+        """The ways to run this batch: stock Keras's first, then the most promising."""
+
+    @abstractmethod
+    def fingerprint(self, batch: Tree) -> str | None:
+        """Identifies the step's program. None if `rehearsal` could not undo its effects."""
+
+    @abstractmethod
+    def rehearsal(self, batch: Tree) -> AbstractContextManager[None]:
+        """Steps run inside leave no trace in the model."""
+
+    @abstractmethod
+    def run_batch(self, batch: Tree, recipe: Recipe) -> Any: ...
+
+    @abstractmethod
+    def run_block(self, block: Block, recipe: Recipe) -> Any:
+        """When predicting, the outputs are stacked like the block's batches, padding included."""
+
+    @abstractmethod
+    def fetch(self, result: Any) -> Tree:
+        """Waits for a result and brings it to the host."""
+
+    @abstractmethod
+    def concatenate(self, parts: Sequence[Any]) -> Any:
+        """Joins the fetched predictions of one output."""
+
+    @abstractmethod
+    def sync(self) -> None:
+        """Makes the model's variables current."""
+
+
+class Topology(ABC):
+    """A layout applied to real devices."""
+
+    layout: Layout
+    num_replicas: int
+    #: This process's devices, as the framework's own objects.
+    devices: Sequence[Any]
+    #: Laid out by the user, so that a model stays here whatever scope it is used in.
+    user_defined = False
+
+    @abstractmethod
+    def scope(self) -> AbstractContextManager[Callable[[], None]]:
+        """Makes new variables on these devices. Yields what undoes `clear_session`'s wipe."""
+
+    @abstractmethod
+    def place(self, model: Model) -> None:
+        """Moves the model's variables here, its optimizers' and metrics' too."""
+
+    @abstractmethod
+    def executor(self, model: Model, mode: Mode) -> Executor: ...
+
+    @abstractmethod
+    def batches(self, adapter: Any) -> Callable[[], Iterable[Tree]]:
+        """What opens one pass over a Keras data adapter, as this backend's `fit` reads it."""
+
+    @abstractmethod
+    def row_order(self, adapter: Any) -> Callable[[], Rows]:
+        """What gives this backend's shuffled order for an array adapter's current epoch."""
+
+    @abstractmethod
+    def free_bytes(self) -> int:
+        """The memory that each accelerator has left."""
+
+    @abstractmethod
+    def upload(self, table: Tree) -> Tree:
+        """Copies host arrays to the devices, for a `Block` with `rows`."""
+
+    @abstractmethod
+    def wait(self) -> None:
+        """Returns when all queued work is done."""
+
+
+class Backend(ABC):
+    #: As Keras spells it.
+    name: str
+    #: Of the framework.
+    version: str
+
+    @abstractmethod
+    def start(self, request: Request, hardware: Hardware) -> Inventory:
+        """Applies the settings that only a framework not yet running takes, and counts devices."""
+
+    @abstractmethod
+    def topology(self, layout: Layout) -> Topology: ...
+
+    @abstractmethod
+    def native_topology(self, adopt: bool) -> Topology | None:
+        """The topology of the framework's own scope, if one is open and known to this backend.
+
+        With `adopt`, a strategy or distribution that the user built counts too.
+        """
+
+    @abstractmethod
+    def adopt(self, strategy: Any) -> None:
+        """Binds the models made under a strategy that the user built."""
+
+    @abstractmethod
+    def strategy(self, topology: Topology) -> Any | None:
+        """The framework's strategy object, under whose scope models bind; None if it has none."""
+
+    @abstractmethod
+    def accelerator_handle(self, topology: Topology) -> Any: ...
+
+    @abstractmethod
+    def enable_xla(self) -> str:
+        """Turns XLA on wherever it can be, and says what that meant."""

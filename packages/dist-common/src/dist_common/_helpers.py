@@ -1,0 +1,115 @@
+"""The logic of the eight familiar helpers. The facade holds their signatures and manual."""
+
+import atexit
+import contextlib
+import dataclasses
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from types import TracebackType
+from typing import Any, final
+
+from ._log import logger
+from ._precision import CPU_REASON
+from ._process import Process
+from ._request import Request
+from ._runtime import Runtime
+from ._timing import Stopwatch
+
+MIRRORED_STRATEGY = "MirroredStrategy"
+MWMS_STRATEGY = "MultiWorkerMirroredStrategy"
+PS_STRATEGY = "ParameterServerStrategy"
+TPU_STRATEGY = "TPUStrategy"
+
+
+@final
+class TimedScope:
+    """Works as `with result():` and as `with result:`, any number of times."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._open: list[contextlib.ExitStack] = []
+
+    def __call__(self) -> "TimedScope":
+        return self
+
+    def __enter__(self) -> Runtime:
+        stack = contextlib.ExitStack()
+        stack.enter_context(self._runtime.scope())
+        stack.callback(self._summarise, Stopwatch(self._runtime.topology.wait))
+        self._open.append(stack)
+        return self._runtime
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._open.pop().__exit__(kind, error, traceback)
+
+    def _summarise(self, stopwatch: Stopwatch) -> None:
+        runtime, seconds = self._runtime, stopwatch.seconds()
+        runtime.print(f"Total {runtime.device_type.upper()}s available: {runtime.num_replicas_in_sync}")
+        runtime.print(f"Total time taken: {seconds:.2f} seconds")
+
+
+def strategy_of(runtime: Runtime) -> Any:
+    return runtime.engine.strategy(runtime.topology) or runtime
+
+
+def detect_accelerator(process: Process, gpu_memory_growth: bool) -> tuple[Any, str, Any]:
+    runtime = process.runtime_for(Request(gpu_memory_growth=gpu_memory_growth))
+    names = ", ".join(str(getattr(device, "name", device)) for device in runtime.topology.devices)
+    logger.info("Using %s: %s.", runtime, names)
+    handle = process.backend.accelerator_handle(runtime.topology)
+    return strategy_of(runtime), runtime.device_type.upper(), handle
+
+
+def enable_mixed_precision(process: Process) -> None:
+    import keras
+
+    device_type = process.hardware.preferred_device_type
+    # Asking the framework starts it, which would rule out virtual devices on a plain CPU.
+    if runtime := process.in_use():
+        device_type = runtime.device_type
+    elif device_type != "cpu":
+        device_type = process.plan(Request()).layout.device_type
+    policy, reason = {
+        "tpu": ("mixed_bfloat16", "TPUs compute in bfloat16"),
+        "gpu": ("mixed_float16", "compile() adds loss scaling"),
+        "cpu": ("float32", CPU_REASON),
+    }[device_type]
+    keras.config.set_dtype_policy(policy)
+    logger.info("The dtype policy on the %s is %s: %s.", device_type.upper(), policy, reason)
+
+
+def get_strategy(process: Process, name: str, tpu: str) -> Any:
+    if name == TPU_STRATEGY:
+        return strategy_of(process.runtime_for(Request("tpu", tpu=tpu)))
+    if name != MIRRORED_STRATEGY:
+        raise NotImplementedError(f"{name} needs several processes, which are not supported yet.")
+    request = Request(mirror_one_device=True)
+    if process.hardware.tpu:
+        request = dataclasses.replace(request, device="gpu" if process.hardware.gpus else "cpu")
+    return strategy_of(process.runtime_for(request))
+
+
+def get_output_filepath(path: str | os.PathLike[str], strategy: Any) -> str | os.PathLike[str]:
+    if _is_chief(strategy):
+        return path
+    scratch = tempfile.mkdtemp(prefix="keras-dist-")
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    # The last part stays, because Keras goes by the file's extension.
+    return str(Path(scratch, Path(path).name))
+
+
+def _is_chief(strategy: Any) -> bool:
+    if isinstance(strategy, Runtime):
+        return strategy.is_chief
+    resolver = getattr(strategy, "cluster_resolver", None)
+    if resolver is None or not resolver.task_type or not (jobs := resolver.cluster_spec().jobs):
+        return True
+    leader = next(job for job in ("chief", "master", "worker") if job in jobs)
+    return bool(resolver.task_type == leader and not resolver.task_id)

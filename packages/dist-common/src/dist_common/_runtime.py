@@ -1,0 +1,91 @@
+"""The `Runtime`: one plan on real devices, and the scope that binds models to it."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeVar, final
+
+from ._contract import Backend, Topology
+from ._plan import Plan
+
+T = TypeVar("T")
+
+
+@final
+class Runtime:
+    """Where and how bound models run."""
+
+    def __init__(self, backend: Backend, plan: Plan, topology: Topology) -> None:
+        self.engine = backend
+        self.plan = plan
+        self.topology = topology
+
+    @property
+    def backend(self) -> str:
+        return self.engine.name
+
+    @property
+    def device_type(self) -> str:
+        return self.plan.layout.device_type
+
+    @property
+    def num_replicas_in_sync(self) -> int:
+        return self.topology.num_replicas
+
+    @property
+    def rank(self) -> int:
+        return 0
+
+    @property
+    def world_size(self) -> int:
+        return 1
+
+    @property
+    def is_chief(self) -> bool:
+        return self.rank == 0
+
+    def print(self, *values: object, **options: Any) -> None:
+        """Prints on the chief only."""
+        if self.is_chief:
+            print(*values, **options)
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator["Runtime"]:
+        """Models that are built, loaded, compiled or run inside bind to this runtime."""
+        outer = open_scope.get()
+        if outer is not None:
+            if outer.runtime is not self:
+                raise RuntimeError(
+                    f"A scope for {self} was opened inside one for {outer.runtime}. "
+                    "Close the outer scope first, or give both the same options."
+                )
+            yield self
+            return
+        from .training import policy_scope  # Imports Keras, which detection must not.
+
+        with self.topology.scope() as restore_devices, policy_scope(self.plan.policy) as restore:
+            token = open_scope.set(OpenScope(self, (restore_devices, restore)))
+            try:
+                yield self
+            finally:
+                open_scope.reset(token)
+
+    def __str__(self) -> str:
+        plan, count = self.plan, self.num_replicas_in_sync
+        parts = [f"{self.backend} on {count} {self.device_type.upper()}{'s' * (count > 1)}"]
+        parts += ["sharded"] * plan.layout.shard + ["untuned"] * (not plan.tune)
+        return ", ".join([*parts, plan.policy] if plan.policy else parts)
+
+    def __repr__(self) -> str:
+        return f"<Runtime: {self}>"
+
+
+@dataclass(frozen=True)
+class OpenScope:
+    runtime: Runtime
+    #: Each puts back some global state that `keras.utils.clear_session` wipes.
+    restorers: tuple[Callable[[], None], ...]
+
+
+open_scope: ContextVar[OpenScope | None] = ContextVar("open_scope", default=None)

@@ -1,0 +1,24 @@
+"""The part of dist-common that needs Keras: the one seam and the one loop."""
+
+from ._binding import bind, install, runs_in_our_loop
+from ._keras import hook, layers_of
+from ._policy import policy_scope
+from ._state import MAX_REHEARSAL_BYTES, optimizers_of, state_bytes, variables_of
+from ._trees import arrays_in, map_arrays, row_count, signature
+
+__all__ = [
+    "MAX_REHEARSAL_BYTES",
+    "arrays_in",
+    "bind",
+    "hook",
+    "install",
+    "layers_of",
+    "map_arrays",
+    "optimizers_of",
+    "policy_scope",
+    "row_count",
+    "runs_in_our_loop",
+    "signature",
+    "state_bytes",
+    "variables_of",
+]

@@ -1,0 +1,129 @@
+"""The one seam: hooks Keras's trainer, and hands unbound models straight back to it."""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from .._contract import Model
+from .._runtime import Runtime, open_scope
+from . import _keras, _loop
+from ._bound import Bound
+from ._policy import is_mixed, keep_outputs_in_float32
+
+_METHODS = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
+# The value is opaque to saving, which walks attributes; copies go through saving and lose it.
+_ATTRIBUTE = "_keras_dist_binding"
+_ambient: Callable[[], Runtime | None] | None = None
+_session = _keras.session_token()
+
+
+def install(ambient: Callable[[], Runtime | None]) -> None:
+    """Hooks Keras, once. `ambient` says which runtime a model binds to at any moment."""
+    global _ambient
+    installed, _ambient = _ambient is not None, ambient
+    if installed:
+        return
+    _keras.hook(keras.Layer, "__init__", _construct_layer)
+    _keras.hook(_keras.Trainer, "__init__", _construct_model)
+    # Keras compares these two with the base class's to tell whether a subclass overrides them.
+    _keras.hook(_keras.BaseTrainer, "compile", _compile)
+    _keras.hook(_keras.BaseTrainer, "compile_from_config", _compile_from_config)
+    for name in _METHODS:
+        ours = _keras.filter_traceback(getattr(_loop, name))
+        _keras.hook(_keras.Trainer, name, functools.partial(_dispatch, ours))
+
+
+def bind(model: Model, runtime: Runtime) -> None:
+    """Binds a model that was made elsewhere, and moves its state."""
+    if not isinstance(model, keras.Model):
+        raise TypeError(f"prepare() got a {type(model).__name__}. Pass a keras.Model.")
+    _bind(model, runtime)
+    runtime.topology.place(model)
+
+
+def runs_in_our_loop(model: Model) -> bool:
+    return _ATTRIBUTE in vars(model) and not _keras.overrides_step_function(model)
+
+
+def _bind(model: Model, runtime: Runtime) -> Bound:
+    bound: Bound | None = vars(model).get(_ATTRIBUTE)
+    if bound is None:
+        bound = vars(model)[_ATTRIBUTE] = Bound(model, runtime)
+    elif bound.runtime is not runtime:
+        bound.move_to(runtime)
+    return bound
+
+
+def _binding(model: Model) -> Bound | None:
+    """Using a model in a scope binds it; otherwise it keeps the binding that it has."""
+    bound: Bound | None = vars(model).get(_ATTRIBUTE)
+    if bound is not None and bound.runtime.topology.user_defined:
+        return bound
+    runtime = _ambient() if _ambient else None
+    return _bind(model, runtime) if runtime else bound
+
+
+def _restore_after_clear_session() -> None:
+    global _session
+    if _session is not _keras.session_token():
+        _session = _keras.session_token()
+        scope = open_scope.get()
+        for restore in scope.restorers if scope else ():
+            restore()
+
+
+def _construct_layer(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    _restore_after_clear_session()
+    stock(*args, **kwargs)
+
+
+def _construct_model(stock: Callable[[Model], None], model: Model) -> None:
+    _restore_after_clear_session()
+    stock(model)
+    _binding(model)
+
+
+def _compile(stock: Callable[..., None], model: Model, *args: Any, **kwargs: Any) -> None:
+    bound = _binding(model)
+    if bound is None:
+        stock(model, *args, **kwargs)
+        return
+    given = inspect.signature(stock).bind(model, *args, **kwargs).arguments
+    stock(model, *args, **kwargs)
+    bound.explicit = {name for name, value in given.items() if not _is_auto(value)}
+    if is_mixed(bound.runtime.plan.policy):
+        keep_outputs_in_float32(model)
+
+
+def _is_auto(value: object) -> bool:
+    return isinstance(value, str) and value == "auto"
+
+
+def _compile_from_config(stock: Callable[..., None], model: Model, config: Any) -> None:
+    stock(model, config)
+    if bound := _binding(model):
+        # A saved config spells out every default, which is not the user asking for it.
+        bound.explicit = set()
+
+
+def _dispatch(
+    ours: Callable[..., Any], stock: Callable[..., Any], model: Model, *args: Any, **kwargs: Any
+) -> Any:
+    bound = _binding(model)
+    if bound is None:
+        return stock(model, *args, **kwargs)
+    if method := _keras.overrides_step_function(model):
+        warnings.warn(
+            f"{type(model).__name__} overrides {method}, so it runs in Keras's own loop: it is "
+            "not tuned, and on several devices its numbers may differ from one device's. "
+            "Override train_step, test_step or predict_step instead.",
+            stacklevel=3,
+        )
+        with bound.runtime.topology.scope():
+            bound.runtime.topology.place(model)
+            return stock(model, *args, **kwargs)
+    return ours(bound, *args, **kwargs)

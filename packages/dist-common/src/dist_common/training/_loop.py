@@ -1,0 +1,236 @@
+"""The one loop: `fit`, `evaluate`, `predict` and their one-batch forms, for a bound model.
+
+The signatures, the order of callbacks and the results are those of Keras's own methods.
+"""
+
+import warnings
+from typing import Any
+
+import keras
+
+from .._contract import Mode, Tree
+from . import _keras
+from ._bound import Bound
+from ._feed import Feed, open_feed
+from ._observers import runs_user_code
+
+
+def fit(
+    bound: Bound,
+    x: Any = None,
+    y: Any = None,
+    batch_size: int | None = None,
+    epochs: int = 1,
+    verbose: int | str = "auto",
+    callbacks: Any = None,
+    validation_split: float = 0.0,
+    validation_data: Any = None,
+    shuffle: bool | str = True,
+    class_weight: Any = None,
+    sample_weight: Any = None,
+    initial_epoch: int = 0,
+    steps_per_epoch: int | None = None,
+    validation_steps: int | None = None,
+    validation_batch_size: int | None = None,
+    validation_freq: int | list[int] = 1,
+) -> Any:
+    model = bound.model
+    _keras.assert_compiled(model, "fit")
+    if (limit := keras.config.max_epochs()) and limit < epochs:
+        warnings.warn(f"Limiting epochs to {limit}", stacklevel=2)
+        epochs = limit
+    if validation_split and validation_data is None:
+        (x, y, sample_weight), validation_data = _keras.split_validation(
+            (x, y, sample_weight), validation_split
+        )
+    passes = max(1, epochs - initial_epoch)
+    feed = _feed(
+        bound, x, y, sample_weight, batch_size, steps_per_epoch, passes, shuffle, class_weight
+    )
+    validation = None
+    if validation_data is not None:
+        validation = _Validation(
+            bound, validation_data, validation_batch_size or batch_size, validation_steps, passes
+        )
+    callbacks = _begin(bound, "train", feed, callbacks, verbose, epochs)
+    model.stop_training = False
+    logs: _keras.Logs = {}
+    callbacks.on_train_begin()
+    epoch_numbers = range(_keras.first_epoch(model, initial_epoch), epochs)
+    refresh = runs_user_code(callbacks)
+    runner = bound.runner("train")
+    for epoch in epoch_numbers:
+        model.reset_metrics()
+        callbacks.on_epoch_begin(epoch)
+        if refresh:
+            # Such a callback may have changed the arrays, or compiled the model again.
+            feed.refresh()
+            runner = bound.runner("train")
+            runner.executor.begin(feed.peek)
+        logs = _keras.final_logs(model, runner.run_pass(feed, callbacks))
+        if validation and _keras.should_validate(model, epoch, validation_freq):
+            logs.update(validation.run(callbacks, refresh))
+        callbacks.on_epoch_end(epoch, logs)
+        if model.stop_training:
+            break
+    if isinstance(model.optimizer, keras.optimizers.Optimizer) and epochs > 0:
+        model.optimizer.finalize_variable_values(model.trainable_weights)
+    callbacks.on_train_end(logs=logs)
+    return model.history
+
+
+class _Validation:
+    """Goes through `model.evaluate`, which subclasses override, with the input opened once."""
+
+    def __init__(
+        self, bound: Bound, data: Any, batch_size: int | None, steps: int | None, passes: int
+    ) -> None:
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+        self._bound = bound
+        self._arguments = {
+            "x": x,
+            "y": y,
+            "sample_weight": sample_weight,
+            "batch_size": batch_size,
+            "steps": steps,
+        }
+        self._passes = passes
+        # Arrays are checked now, not an epoch later. A stream is left alone until it is due.
+        self._feed = self._open() if y is not None else None
+
+    def _open(self) -> Feed:
+        return _feed(self._bound, **self._arguments, passes=self._passes)
+
+    def run(self, callbacks: Any, refresh: bool) -> _keras.Logs:
+        self._feed = self._bound.validation = self._feed or self._open()
+        if refresh:
+            self._feed.refresh()
+        try:
+            logs = self._bound.model.evaluate(
+                **self._arguments,
+                callbacks=callbacks,
+                return_dict=True,
+                **{_keras.CACHED_VALIDATION: True},
+            )
+        finally:
+            self._bound.validation = None
+        return {f"val_{name}": value for name, value in logs.items()}
+
+
+def evaluate(
+    bound: Bound,
+    x: Any = None,
+    y: Any = None,
+    batch_size: int | None = None,
+    verbose: int | str = "auto",
+    sample_weight: Any = None,
+    steps: int | None = None,
+    callbacks: Any = None,
+    return_dict: bool = False,
+    **kwargs: Any,
+) -> Any:
+    model = bound.model
+    _keras.assert_compiled(model, "evaluate")
+    feed = bound.validation if kwargs.pop(_keras.CACHED_VALIDATION, False) else None
+    if kwargs:
+        raise ValueError(f"Arguments not recognized: {kwargs}")
+    feed = feed or _feed(bound, x, y, sample_weight, batch_size, steps)
+    callbacks = _begin(bound, "test", feed, callbacks, verbose)
+    model.stop_evaluating = False
+    callbacks.on_test_begin()
+    model.reset_metrics()
+    last_step_logs = bound.runner("test").run_pass(feed, callbacks)
+    logs = _keras.pythonify_logs(_keras.final_logs(model, last_step_logs))
+    callbacks.on_test_end(logs)
+    return logs if return_dict else _keras.in_metrics_order(model, logs)
+
+
+def predict(
+    bound: Bound,
+    x: Any,
+    batch_size: int | None = None,
+    verbose: int | str = "auto",
+    steps: int | None = None,
+    callbacks: Any = None,
+) -> Tree:
+    feed = _feed(bound, x, None, None, batch_size, steps)
+    callbacks = _begin(bound, "predict", feed, callbacks, verbose)
+    bound.model.stop_predicting = False
+    callbacks.on_predict_begin()
+    outputs = bound.runner("predict").run_pass(feed, callbacks)
+    callbacks.on_predict_end()
+    return outputs
+
+
+def train_on_batch(
+    bound: Bound,
+    x: Any,
+    y: Any = None,
+    sample_weight: Any = None,
+    class_weight: Any = None,
+    return_dict: bool = False,
+) -> Any:
+    if class_weight is not None:
+        if sample_weight is not None:
+            raise ValueError("Both sample_weight and class_weight were given. Pass only one.")
+        sample_weight = _keras.weights_for_classes(y, class_weight)
+    return _logs_of_batch(bound, "train", (x, y, sample_weight), return_dict)
+
+
+def test_on_batch(
+    bound: Bound, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
+) -> Any:
+    return _logs_of_batch(bound, "test", (x, y, sample_weight), return_dict)
+
+
+def predict_on_batch(bound: Bound, x: Any) -> Tree:
+    return bound.runner("predict").run_batch((x,))
+
+
+def _logs_of_batch(bound: Bound, mode: Mode, batch: Tree, return_dict: bool) -> Any:
+    _keras.assert_compiled(bound.model, f"{mode}_on_batch")
+    bound.model.reset_metrics()
+    logs = _keras.pythonify_logs(bound.runner(mode).run_batch(batch))
+    return logs if return_dict else _keras.in_metrics_order(bound.model, logs)
+
+
+def _feed(
+    bound: Bound,
+    x: Any,
+    y: Any,
+    sample_weight: Any,
+    batch_size: int | None,
+    steps: int | None,
+    passes: int = 1,
+    shuffle: bool | str = False,
+    class_weight: Any = None,
+) -> Feed:
+    return open_feed(
+        bound.runtime.topology,
+        passes,
+        x=x,
+        y=y,
+        sample_weight=sample_weight,
+        batch_size=batch_size,
+        steps_per_epoch=steps,
+        shuffle=shuffle,
+        class_weight=class_weight,
+        steps_per_execution=bound.model.steps_per_execution,
+    )
+
+
+def _begin(
+    bound: Bound, mode: Mode, feed: Feed, callbacks: Any, verbose: int | str, epochs: int = 1
+) -> Any:
+    """Readies the model and the input, and returns the callback list."""
+    bound.runner(mode).executor.begin(feed.peek)
+    if mode != "predict":
+        feed.epochs.reset()
+    return _keras.callback_list(
+        callbacks,
+        bound.model,
+        add_history=mode == "train",
+        verbose=verbose,
+        epochs=epochs,
+        steps=feed.epochs.num_batches,
+    )

@@ -1,0 +1,42 @@
+"""Which callbacks need to see every batch."""
+
+from typing import Any
+
+import keras
+
+from .._contract import Mode
+from . import _keras
+
+_WRITERS = (
+    keras.callbacks.ModelCheckpoint,
+    keras.callbacks.BackupAndRestore,
+    keras.callbacks.OrbaxCheckpoint,
+    keras.callbacks.TensorBoard,
+)
+
+
+def watches_batches(callbacks: Any, mode: Mode) -> bool:
+    if type(callbacks) is not keras.callbacks.CallbackList:
+        return True
+    hooks = [f"on_{mode}_batch_begin", f"on_{mode}_batch_end"]
+    if mode == "train":
+        hooks += ["on_batch_begin", "on_batch_end"]
+    return any(_is_active(callback, name) for callback in callbacks.callbacks for name in hooks)
+
+
+def runs_user_code(callbacks: Any) -> bool:
+    """Whether a callback might do anything, such as change the input arrays."""
+    return any(
+        isinstance(callback, keras.callbacks.LambdaCallback)
+        or not type(callback).__module__.startswith("keras.")
+        for callback in callbacks.callbacks
+    )
+
+
+def _is_active(callback: Any, name: str) -> bool:
+    method = getattr(callback, name)
+    function = getattr(method, "__func__", method)
+    if _keras.is_default(method) or function is getattr(keras.callbacks.ProgbarLogger, name):
+        return False
+    stock_writer = any(function is getattr(writer, name) for writer in _WRITERS)
+    return not (stock_writer and _keras.saves_by_epoch(callback))

@@ -1,0 +1,185 @@
+"""Picks a recipe by timing the user's own step, in a rehearsal that leaves no trace.
+
+Recipes may differ in rounding, and timings differ between runs. A seeded script repeats all
+the same, because each verdict is stored and the next run reads it instead of timing again.
+"""
+
+import dataclasses
+import math
+import platform
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, final
+
+import keras
+
+from .. import _verdicts
+from .._contract import Executor, Recipe, Tree
+from .._log import logger
+from .._runtime import Runtime
+from ._feed import Feed
+from ._trees import is_dense, row_count, signature, size_in_bytes
+
+_MIN_STEPS = 64
+_MIN_STEPS_PER_PASS = 4
+_MAX_BLOCK_STEPS = 256
+_MAX_BLOCK_BYTES = {"cpu": 4 << 20, "gpu": 64 << 20, "tpu": 64 << 20}
+# What a step costs before any arithmetic; a candidate can hope to win that back.
+_DISPATCH_SECONDS = 4e-4
+_BUDGET_SHARE = 0.05
+_BURST_SECONDS = 0.02
+_BURSTS = 3
+# A candidate has to win by more than the noise, and is dropped at once when far behind.
+_WINS_BELOW = 0.95
+_LOSES_ABOVE = 1.5
+
+
+@dataclass(frozen=True)
+class Choice:
+    recipe: Recipe
+    #: For a batch that fits no block, such as a short last one.
+    odd_batch_recipe: Recipe
+    #: Batches per block.
+    capacity: int
+
+
+@final
+class Tuner:
+    def __init__(
+        self, executor: Executor, runtime: Runtime, allows: Callable[[Recipe], bool], label: str
+    ) -> None:
+        self._executor = executor
+        self._runtime = runtime
+        self._allows = allows
+        self._label = label
+        self._steps_asked = 0
+        self._recipes: dict[object, tuple[Recipe, list[Recipe]]] = {}
+        self._verdicts: dict[object, tuple[int, _verdicts.Verdict]] = {}
+
+    def untuned(self, batch: Tree) -> Recipe:
+        return self._options(batch)[0]
+
+    def _options(self, batch: Tree) -> tuple[Recipe, list[Recipe]]:
+        """Stock Keras's way to run one batch, and every way that the user's settings allow."""
+        key = signature(batch)
+        if key not in self._recipes:
+            recipes = self._executor.recipes(batch)
+            self._recipes[key] = recipes[0], [r for r in recipes if self._allows(r)]
+        return self._recipes[key]
+
+    def choose(self, feed: Feed, sample: Tree, watched: bool) -> Choice:
+        stock, allowed = self._options(sample)
+        self._steps_asked += feed.expected_steps
+        capacity = feed.epochs.steps_per_execution
+        if not row_count(sample) or not is_dense(sample):
+            capacity = 1
+        elif capacity == 1 and not watched and feed.steps_per_pass >= _MIN_STEPS_PER_PASS:
+            limit = _MAX_BLOCK_BYTES[self._runtime.device_type] // max(1, size_in_bytes(sample))
+            capacity = _MAX_BLOCK_STEPS if feed.resident else min(limit, _MAX_BLOCK_STEPS)
+        candidates = [r for r in allowed if capacity > 1 or not r.fused] or [stock]
+        if self._runtime.plan.tune and len(candidates) > 1 and self._steps_asked >= _MIN_STEPS:
+            winner = self._verdict(feed, sample, candidates, capacity).winner
+            return Choice(candidates[winner], stock, capacity)
+        return Choice(candidates[0], stock, capacity)
+
+    def _verdict(
+        self, feed: Feed, sample: Tree, candidates: list[Recipe], capacity: int
+    ) -> _verdicts.Verdict:
+        """More work buys a longer search, so an unfinished one is repeated as the work grows."""
+        question = (signature(sample), tuple(candidates), capacity, feed.resident)
+        scale = int(math.log(self._steps_asked, 4))
+        known_at, verdict = self._verdicts.get(question, (None, None))
+        if verdict is not None and (verdict.complete or known_at == scale):
+            return verdict
+        program = self._executor.fingerprint(sample)
+        verdict = _verdicts.Verdict(winner=0, complete=True)
+        if program is not None:
+            engine = self._runtime.engine
+            machine = platform.node(), platform.machine(), engine.version, keras.__version__
+            layout = self._runtime.plan.layout, self._runtime.num_replicas_in_sync
+            key = repr((program, question, scale, layout, machine))
+            if recalled := _verdicts.recall(key, len(candidates)):
+                verdict = recalled
+            elif _verdicts.can_remember():
+                found = self._search(feed, sample, candidates, capacity)
+                verdict = _verdicts.remember(key, len(candidates), found)
+        if verdict.winner:
+            logger.info(
+                "%s: %s (measured %.1fx as fast).",
+                self._label,
+                candidates[verdict.winner],
+                verdict.speedup,
+            )
+        self._verdicts[question] = scale, verdict
+        return verdict
+
+    def _search(
+        self, feed: Feed, sample: Tree, candidates: list[Recipe], capacity: int
+    ) -> _verdicts.Verdict:
+        def trial(recipe: Recipe) -> _Trial:
+            if not recipe.fused:
+                return _Trial(self._executor, lambda _: self._executor.run_batch(sample, recipe), 1)
+            block = feed.trial_block(sample, capacity)
+
+            def run(count: int) -> Any:
+                return self._executor.run_block(dataclasses.replace(block, count=count), recipe)
+
+            return _Trial(self._executor, run, capacity)
+
+        with self._executor.rehearsal(sample):
+            first = trial(candidates[0])
+            compiling = first.warm_up()
+            stock = best = first.seconds_per_step(1)
+            winner, spent = 0, 0.0
+            for index, recipe in enumerate(candidates[1:], 1):
+                hope = max(_BUDGET_SHARE * best, min(best / 2, _DISPATCH_SECONDS))
+                if spent + compiling + 2 * _BURSTS * best > hope * self._steps_asked:
+                    return _verdicts.Verdict(winner, False, stock / best)
+                started = time.perf_counter()
+                if index == 1:
+                    stock = best = first.steady(best)
+                seconds = self._time(trial, recipe, best)
+                if seconds < _WINS_BELOW * best:
+                    winner, best, spent = index, seconds, 0.0
+                else:
+                    spent += time.perf_counter() - started
+        return _verdicts.Verdict(winner, True, stock / best)
+
+    def _time(self, trial: Callable[[Recipe], "_Trial"], recipe: Recipe, best: float) -> float:
+        try:
+            candidate = trial(recipe)
+            candidate.warm_up()
+            seconds = candidate.seconds_per_step(1)
+            if seconds > _LOSES_ABOVE * best + 10 * _DISPATCH_SECONDS:
+                return seconds
+            return candidate.steady(seconds)
+        except Exception as error:  # Whatever the compiler rejects, stock's way still runs.
+            logger.debug("%s: %s failed: %s", self._label, recipe, error)
+            return math.inf
+
+
+@final
+class _Trial:
+    def __init__(self, executor: Executor, run: Callable[[int], Any], capacity: int) -> None:
+        self._executor = executor
+        self._run = run
+        self._capacity = capacity
+
+    def warm_up(self) -> float:
+        """Compiles, and says how long that took. A block does so without running a step."""
+        started = time.perf_counter()
+        self._executor.fetch(self._run(0))
+        return time.perf_counter() - started
+
+    def seconds_per_step(self, steps: int) -> float:
+        started = time.perf_counter()
+        for done in range(0, steps, self._capacity):
+            result = self._run(min(self._capacity, steps - done))
+        self._executor.fetch(result)
+        return (time.perf_counter() - started) / steps
+
+    def steady(self, estimate: float) -> float:
+        for _ in range(_BURSTS):
+            estimate = min(estimate, self.seconds_per_step(math.ceil(_BURST_SECONDS / estimate)))
+        return estimate

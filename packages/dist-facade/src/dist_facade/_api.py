@@ -1,0 +1,57 @@
+"""`scope` and its companions."""
+
+from contextlib import AbstractContextManager
+from typing import TypeVar
+
+import dist_common
+from dist_common import Facts, Request, Runtime
+
+from ._backend import process
+
+ModelT = TypeVar("ModelT")
+
+
+def scope(
+    device: str = "auto",
+    *,
+    num_devices: int | None = None,
+    precision: str | None = None,
+    tune: bool = True,
+    shard: bool = False,
+    gpu_memory_growth: bool = False,
+) -> AbstractContextManager[Runtime]:
+    """Runs the models that are built, loaded or compiled inside on the best hardware here.
+
+    They stay bound after the block. `batch_size` remains the global batch.
+
+    Args:
+        device: "auto", "cpu", "gpu" or "tpu". "auto" prefers a TPU, then GPUs, then the CPU.
+        num_devices: How many of this process's devices to use; all by default. On the CPU, the
+            first scope makes that many virtual ones.
+        precision: None leaves Keras's dtype policy alone. "auto" or a policy name holds for
+            the block.
+        tune: Whether to time faster ways of running each step, and use the winner.
+        shard: Spread weights and optimizer state over the devices (JAX only).
+        gpu_memory_growth: Take GPU memory as it is needed, instead of all at the start.
+    """
+    request = Request(device, num_devices, precision, tune, shard, gpu_memory_growth)
+    return process().runtime_for(request).scope()
+
+
+def runtime() -> Runtime:
+    """The runtime of the open scope; outside one, the latest, or else the one `scope()` picks."""
+    return process().current()
+
+
+def prepare(model: ModelT) -> ModelT:
+    """Binds a model made elsewhere to `runtime()`, with its weights and optimizer state."""
+    current = runtime()
+    from dist_common.training import bind  # Imports Keras, so the backend is chosen first.
+
+    bind(model, current)
+    return model
+
+
+def detect() -> Facts:
+    """Frozen facts about this machine, found without a framework or the network."""
+    return dist_common.detect()

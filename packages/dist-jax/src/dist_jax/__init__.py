@@ -1,0 +1,7 @@
+"""The JAX backend of keras-dist. Programs import `dist_facade` instead."""
+
+from ._backend import JaxBackend
+
+backend = JaxBackend()
+
+__all__ = ["backend"]

@@ -1,0 +1,90 @@
+"""Starts JAX and turns layouts into topologies."""
+
+import contextlib
+import importlib.metadata
+import os
+from typing import Any, final
+
+import jax
+import keras
+from dist_common import DEVICE_TYPES, Backend, Hardware, Inventory, Layout, Request, Topology
+
+from . import _keras
+from ._distributions import OwnDistribution
+from ._topology import JaxTopology, topology_for, topology_of
+
+
+@final
+class JaxBackend(Backend):
+    name = "jax"
+    version = jax.__version__
+
+    def __init__(self) -> None:
+        self._adopted: dict[Any, JaxTopology] = {}
+
+    def start(self, request: Request, hardware: Hardware) -> Inventory:
+        if request.tpu not in ("", "local"):
+            raise ValueError(
+                f"tpu={request.tpu!r} names a remote TPU, but JAX only drives the chips of the "
+                "machine that it runs on. Run the script on the TPU VM, without `tpu`."
+            )
+        if request.gpu_memory_growth and hardware.gpus:
+            _allocate_on_demand()
+        if request.num_devices and request.device in ("auto", "cpu"):
+            # Refused once JAX runs. The plan then finds too few devices and explains.
+            with contextlib.suppress(RuntimeError):
+                jax.config.update("jax_num_cpu_devices", request.num_devices)
+        jax.devices()  # A broken plugin raises here with its cause, instead of counting as absent.
+        counts, obstacles = {}, {}
+        for kind in DEVICE_TYPES:
+            try:
+                counts[kind] = len(jax.local_devices(backend=kind))
+            except RuntimeError as error:
+                if kind == hardware.preferred_device_type or (kind == "gpu" and hardware.gpus):
+                    obstacles[kind] = _obstacle(kind, hardware, error)
+        return Inventory(counts, obstacles)
+
+    def topology(self, layout: Layout) -> Topology:
+        return topology_for(layout)
+
+    def native_topology(self, adopt: bool) -> Topology | None:
+        distribution = keras.distribution.distribution()
+        if not adopt or distribution is None or isinstance(distribution, OwnDistribution):
+            return None
+        if distribution not in self._adopted:
+            self._adopted[distribution] = topology_of(distribution)
+        return self._adopted[distribution]
+
+    def adopt(self, strategy: Any) -> None:
+        """Nothing to do: on JAX a strategy is a runtime, whose scope binds by itself."""
+
+    def strategy(self, topology: Topology) -> None:
+        return None
+
+    def accelerator_handle(self, topology: Topology) -> list[Any]:
+        return [] if topology.layout.device_type == "cpu" else list(topology.devices)
+
+    def enable_xla(self) -> str:
+        return "JAX already compiles every step with XLA, so there is nothing to turn on."
+
+
+def _allocate_on_demand() -> None:
+    setting = "XLA_PYTHON_CLIENT_PREALLOCATE"
+    if _keras.jax_has_started() and os.environ.get(setting, "").lower() not in ("false", "0"):
+        raise RuntimeError(
+            "GPU memory growth was requested, but JAX has already started and reserved its "
+            f"memory. Ask before any other scope, array or model, or set {setting}=false."
+        )
+    os.environ[setting] = "false"
+
+
+def _obstacle(kind: str, hardware: Hardware, error: Exception) -> str:
+    if platforms := jax.config.jax_platforms:  # type: ignore[attr-defined]
+        return f"JAX_PLATFORMS={platforms!r} leaves it out. Unset that variable"
+    installed = {package.name.replace("_", "-") for package in importlib.metadata.distributions()}
+    if kind == "tpu" and "libtpu" not in installed:
+        return 'JAX has no TPU library. Run `pip install "jax[tpu]"`'
+    if kind == "gpu" and not {"jax-cuda12-plugin", "jax-cuda13-plugin"} & installed:
+        cuda = 13 if (hardware.cuda_version or ()) >= (13,) else 12
+        return f'this JAX is built for the CPU only. Run `pip install "jax[cuda{cuda}]"`'
+    return f"JAX could not start it ({error}). Check that the driver suits this JAX release"

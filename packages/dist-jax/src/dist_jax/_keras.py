@@ -1,0 +1,132 @@
+"""Every private Keras and JAX name that dist-jax uses.
+
+integration_tests/test_keras_contract.py reads this file and names what a release moved.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import jax
+import keras
+from dist_common import Mode, Model, Tree
+from dist_common.training import hook, layers_of
+from jax._src import xla_bridge
+from keras.src.backend.jax import rnn, trainer
+
+State = tuple[list[Any], ...]
+
+_PARTS = {
+    "train": (
+        "trainable_variables",
+        "non_trainable_variables",
+        "optimizer_variables",
+        "metrics_variables",
+    ),
+    "test": ("trainable_variables", "non_trainable_variables", "metrics_variables"),
+    "predict": ("trainable_variables", "non_trainable_variables"),
+}
+keep_64_bits: Callable[[Tree], Tree] = trainer._keep_64bit_dtypes
+jax_has_started: Callable[[], bool] = xla_bridge.backends_are_initialized
+
+
+def needs_building(model: Model, mode: Mode) -> bool:
+    if mode == "predict":
+        return not all(layer.built for layer in layers_of(model))
+    return any(model._get_unbuilt_components())
+
+
+def build(model: Model, mode: Mode, batch: Tree) -> None:
+    if mode != "predict":
+        model._symbolic_build(data_batch=batch)
+        return
+    with keras.StatelessScope():
+        model(keras.utils.unpack_x_y_sample_weight(batch)[0])
+
+
+def state_variables(model: Model, mode: Mode) -> list[list[Any]]:
+    """In the order in which the mode's step takes them."""
+    return [
+        list(model.optimizer.variables if name == "optimizer_variables" else getattr(model, name))
+        for name in _PARTS[mode]
+    ]
+
+
+def hold_state(model: Model, mode: Mode, state: State) -> None:
+    """Between steps the state stays where `state_sync` finds it, should a callback ask."""
+    vars(model).update(
+        _jax_state=dict(zip(_PARTS[mode], state, strict=True)), _jax_state_synced=False
+    )
+
+
+def held_state(model: Model, mode: Mode) -> State | None:
+    if model._jax_state_synced or tuple(model._jax_state) != _PARTS[mode]:
+        sync(model)
+        return None
+    return tuple(model._jax_state.values())
+
+
+def release_state(model: Model, mode: Mode, variables: list[list[Any]]) -> None:
+    """`state_sync`, without checking again what a compiled step has just produced."""
+    if state := held_state(model, mode):
+        for part, values in zip(variables, state, strict=True):
+            for variable, value in zip(part, values, strict=True):
+                if isinstance(value, jax.Array) and value.dtype == variable._value.dtype:
+                    variable._value = value
+                else:
+                    variable.assign(value)
+    vars(model).update(_jax_state=None, _jax_state_synced=True)
+
+
+def sync(model: Model) -> None:
+    model.state_sync()
+
+
+def lay_out(variable: Any, distribution: Any | None) -> None:
+    """Moves a variable under a distribution, or with None to the default device."""
+    layout = variable._layout
+    if layout is not None and not isinstance(layout, keras.distribution.TensorLayout):
+        return  # A raw JAX layout, which a layer chose for itself.
+    if distribution is None:
+        if layout is not None:
+            variable._layout = None
+            variable._value = jax.device_put(jax.device_get(variable._value))
+        return
+    if layout is None or layout.device_mesh is not distribution.device_mesh:
+        variable._layout = None
+        variable._layout = distribution.get_variable_layout(variable)
+    if variable._value is not None and variable._value.sharding != sharding_of(variable):
+        variable._value = jax.device_put(variable._value, sharding_of(variable))
+
+
+def sharding_of(variable: Any) -> Any:
+    return getattr(variable._layout, "backend_layout", variable._layout)
+
+
+def shuffle_settings(adapter: Any) -> tuple[int, int, bool]:
+    """An array adapter's row count, its seed for this epoch, and whether batches stay put."""
+    return adapter._num_samples, adapter._epoch, adapter._shuffle == "batch"
+
+
+_in_bound_step = ContextVar("in_bound_step", default=False)
+
+
+@contextlib.contextmanager
+def in_bound_step() -> Iterator[None]:
+    token = _in_bound_step.set(True)
+    try:
+        yield
+    finally:
+        _in_bound_step.reset(token)
+
+
+def _cudnn_in_float32_only(stock: Callable[..., Any], inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """JAX's cuDNN LSTM fails on 16-bit input only when lowered, too late for Keras's fallback."""
+    if _in_bound_step.get() and inputs.dtype.itemsize < 4:
+        raise NotImplementedError("cuDNN's LSTM takes no 16-bit input")
+    return stock(inputs, *args, **kwargs)
+
+
+hook(rnn, "lstm", _cudnn_in_float32_only)
+hook(rnn, "bidirectional_lstm", _cudnn_in_float32_only)

@@ -1,0 +1,95 @@
+"""Devices, and the placing of state and data on them."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, final
+
+import jax
+import keras
+import numpy as np
+from dist_common import Executor, Layout, Mode, Model, Rows, Topology, Tree
+from dist_common.training import variables_of
+
+from . import _keras
+from ._distributions import OwnDistribution
+from ._executor import JaxExecutor
+from ._sharding import DataSharding
+
+
+def topology_for(layout: Layout) -> "JaxTopology":
+    devices = jax.local_devices(backend=layout.device_type)[: layout.num_devices]
+    # On JAX's default device alone, arrays need no layout at all.
+    plain = not layout.distributed and devices == jax.local_devices()[:1]
+    return JaxTopology(layout, devices, None if plain else OwnDistribution(devices, layout.shard))
+
+
+def topology_of(distribution: Any) -> "JaxTopology":
+    """For a distribution that the user made, such as a `ModelParallel`."""
+    devices = distribution.device_mesh.backend_mesh.local_devices
+    layout = Layout(devices[0].platform, len(devices), distributed=True)
+    topology = JaxTopology(layout, devices, distribution)
+    topology.user_defined = True
+    return topology
+
+
+@final
+class JaxTopology(Topology):
+    def __init__(self, layout: Layout, devices: Sequence[Any], distribution: Any | None) -> None:
+        self.layout = layout
+        self.devices = devices
+        self.num_replicas = distribution.num_model_replicas if distribution else 1
+        self._distribution = distribution
+        self._sharding = DataSharding(distribution)
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[Callable[[], None]]:
+        outer = keras.distribution.distribution()
+        activate = functools.partial(keras.distribution.set_distribution, self._distribution)
+        activate()
+        try:
+            yield activate
+        finally:
+            keras.distribution.set_distribution(outer)
+
+    def place(self, model: Model) -> None:
+        _keras.sync(model)
+        for variable in variables_of(model):
+            _keras.lay_out(variable, self._distribution)
+
+    def executor(self, model: Model, mode: Mode) -> Executor:
+        return JaxExecutor(model, mode, self, self._sharding)
+
+    def batches(self, adapter: Any) -> Callable[[], Iterable[Tree]]:
+        def read() -> Iterator[Tree]:
+            yield from adapter.get_jax_iterator()
+
+        return read
+
+    def row_order(self, adapter: Any) -> Callable[[], Rows]:
+        def order() -> Rows:
+            rows, epoch, within_batches = _keras.shuffle_settings(adapter)
+            if not within_batches:
+                return np.random.default_rng(epoch).permutation(rows)
+            size = adapter.batch_size
+            return np.concatenate(
+                [
+                    start + np.random.default_rng(epoch + i).permutation(min(size, rows - start))
+                    for i, start in enumerate(range(0, rows, size))
+                ]
+            )
+
+        return order
+
+    def free_bytes(self) -> int:
+        stats = [device.memory_stats() or {} for device in self.devices]
+        return int(min(s.get("bytes_limit", 0) - s.get("bytes_in_use", 0) for s in stats))
+
+    def upload(self, table: Tree) -> Tree:
+        return self._sharding.replicate(_keras.keep_64_bits(table))
+
+    def wait(self) -> None:
+        for array in jax.live_arrays(self.layout.device_type):
+            # A failed computation is reported where its result is used.
+            with contextlib.suppress(RuntimeError):
+                array.block_until_ready()

@@ -1,0 +1,7 @@
+"""The TensorFlow backend of keras-dist. Programs import `dist_facade` instead."""
+
+from ._backend import TfBackend
+
+backend = TfBackend()
+
+__all__ = ["backend"]

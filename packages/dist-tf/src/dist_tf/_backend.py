@@ -1,0 +1,165 @@
+"""Starts TensorFlow and turns layouts into strategies."""
+
+import contextlib
+import os
+from typing import Any, final
+
+import tensorflow as tf
+from dist_common import Backend, Hardware, Inventory, Layout, Request, Topology
+
+from . import _keras, _parity
+from ._topology import TfTopology
+
+_NO_SHARDING = (
+    "shard=True was requested, but TensorFlow's strategies keep a whole model on every device. "
+    "Use KERAS_BACKEND=jax, which shards; get_strategy('ParameterServerStrategy') for large "
+    "embeddings; or save memory with precision='auto' and gradient_accumulation_steps."
+)
+
+
+@final
+class TfBackend(Backend):
+    name = "tensorflow"
+    version = tf.__version__
+
+    def __init__(self) -> None:
+        self._topologies: dict[Any, TfTopology] = {}
+        self._default: TfTopology | None = None
+        self._tpu_resolver: Any = None
+        self._tpu_obstacle: str | None = None
+        _parity.install()
+
+    def start(self, request: Request, hardware: Hardware) -> Inventory:
+        if request.shard:
+            raise ValueError(_NO_SHARDING)
+        if request.gpu_memory_growth:
+            _allocate_on_demand()
+        if request.num_devices and request.device in ("auto", "cpu"):
+            # Refused once TensorFlow runs. The plan then finds too few devices and explains.
+            with contextlib.suppress(RuntimeError):
+                tf.config.set_logical_device_configuration(
+                    tf.config.list_physical_devices("CPU")[0],
+                    [tf.config.LogicalDeviceConfiguration()] * request.num_devices,
+                )
+        if request.device in ("auto", "tpu") and self._tpu_resolver is None:
+            self._start_tpu(request.tpu.strip() or _named_tpu(), hardware)
+        counts = {"cpu": _count("CPU"), "gpu": _count("GPU")}
+        obstacles = {"tpu": self._tpu_obstacle or "TensorFlow finds no core on it"}
+        if self._tpu_resolver is not None:
+            counts["tpu"] = len(tf.config.list_logical_devices("TPU"))
+        if hardware.gpus and not counts["gpu"]:
+            obstacles["gpu"] = _gpu_obstacle(hardware)
+        return Inventory(counts, obstacles)
+
+    def _start_tpu(self, name: str, hardware: Hardware) -> None:
+        remote = name not in ("", "local")
+        if not remote and (hardware.tpu is None or self._tpu_obstacle):
+            return
+        try:
+            # An attached TPU has to be called "local": no name means asking the metadata server.
+            resolver = tf.distribute.cluster_resolver.TPUClusterResolver(tpu=name or "local")
+            tf.config.experimental_connect_to_cluster(resolver)
+            tf.tpu.experimental.initialize_tpu_system(resolver)
+        except (tf.errors.OpError, RuntimeError, ValueError) as error:
+            if remote:
+                raise RuntimeError(
+                    f"The TPU {name!r} could not be started ({error}). Check its name and state."
+                ) from error
+            self._tpu_obstacle = (
+                f"TensorFlow could not start it ({error}). Install a TensorFlow build with TPU "
+                "support, or use KERAS_BACKEND=jax"
+            )
+        else:
+            self._tpu_resolver = resolver
+
+    def topology(self, layout: Layout) -> Topology:
+        devices = _logical_devices(layout.device_type.upper())
+        if layout.device_type == "tpu":
+            if layout.num_devices != len(devices):
+                raise ValueError(
+                    f"num_devices={layout.num_devices} was requested, but TPUStrategy uses all "
+                    f"{len(devices)} cores. Leave num_devices out, or set TPU_VISIBLE_CHIPS."
+                )
+            return self._register(layout, devices, tf.distribute.TPUStrategy(self._tpu_resolver))
+        devices = devices[: layout.num_devices]
+        if not layout.distributed:
+            return TfTopology(layout, devices, None)
+        return self._register(layout, devices, tf.distribute.MirroredStrategy(devices))
+
+    def _register(self, layout: Layout, devices: list[str], strategy: Any) -> TfTopology:
+        self._topologies[strategy] = TfTopology(layout, devices, strategy)
+        return self._topologies[strategy]
+
+    def native_topology(self, adopt: bool) -> Topology | None:
+        if not tf.distribute.has_strategy():
+            return self._default if self._default and _keras.in_default_strategy_scope() else None
+        if adopt:
+            self.adopt(tf.distribute.get_strategy())
+        return self._topologies.get(tf.distribute.get_strategy())
+
+    def adopt(self, strategy: Any) -> None:
+        synchronous = (
+            tf.distribute.MirroredStrategy,
+            tf.distribute.OneDeviceStrategy,
+            tf.distribute.TPUStrategy,
+        )
+        if isinstance(strategy, synchronous) and strategy not in self._topologies:
+            devices = list(strategy.extended.worker_devices)
+            device_type = tf.DeviceSpec.from_string(devices[0]).device_type.lower()
+            self._register(Layout(device_type, len(devices), distributed=True), devices, strategy)
+
+    def strategy(self, topology: Topology) -> Any:
+        assert isinstance(topology, TfTopology)
+        if topology.strategy is None:
+            self._default = topology
+        return topology.strategy or tf.distribute.get_strategy()
+
+    def accelerator_handle(self, topology: Topology) -> Any:
+        if topology.layout.device_type == "tpu":
+            return self._tpu_resolver
+        return tf.config.list_logical_devices("GPU")
+
+    def enable_xla(self) -> str:
+        tf.config.optimizer.set_jit("autoclustering")
+        return "XLA auto-clustering is on."
+
+
+def _named_tpu() -> str:
+    if address := os.environ.get("COLAB_TPU_ADDR", "").strip():
+        return f"grpc://{address}"
+    return os.environ.get("TPU_NAME", "").strip()
+
+
+def _count(kind: str) -> int:
+    """Of logical devices, without listing them, which would start TensorFlow."""
+    return sum(
+        len(tf.config.get_logical_device_configuration(device) or [device])
+        for device in tf.config.get_visible_devices(kind)
+    )
+
+
+def _logical_devices(kind: str) -> list[str]:
+    return [device.name for device in tf.config.list_logical_devices(kind)]
+
+
+def _allocate_on_demand() -> None:
+    try:
+        for gpu in tf.config.get_visible_devices("GPU"):
+            tf.config.experimental.set_memory_growth(gpu, True)
+    except RuntimeError as error:
+        raise RuntimeError(
+            "GPU memory growth was requested, but TensorFlow has already started and reserved "
+            "its memory. Ask before any other scope, tensor or model, or set "
+            "TF_FORCE_GPU_ALLOW_GROWTH=true instead."
+        ) from error
+
+
+def _gpu_obstacle(hardware: Hardware) -> str:
+    if tf.config.list_physical_devices("GPU"):
+        return "tf.config.set_visible_devices has hidden it. Remove that call"
+    install = 'Run `pip install "tensorflow[and-cuda]"`'
+    if not tf.test.is_built_with_cuda():
+        return f"this TensorFlow is built for the CPU only. {install}"
+    if hardware.cuda_version and hardware.cuda_version < (12, 0):
+        return f"driver {hardware.gpu_driver} is too old for CUDA 12. Update the NVIDIA driver"
+    return f"TensorFlow cannot load the CUDA libraries. {install}"

@@ -1,0 +1,193 @@
+"""Traces a step into TensorFlow functions: one batch, or a compiled loop over a block."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, final
+
+import keras
+import numpy as np
+import tensorflow as tf
+from dist_common import Block, Executor, Mode, Model, Recipe, Topology, Tree
+from dist_common.training import (
+    MAX_REHEARSAL_BYTES,
+    arrays_in,
+    layers_of,
+    map_arrays,
+    signature,
+    state_bytes,
+    variables_of,
+)
+
+from . import _graphs, _keras
+from ._steps import Step
+
+# TensorFlow calls block, so blocks run here while the caller's thread reads the next batches.
+_worker = ThreadPoolExecutor(1, thread_name_prefix="keras-dist-step")
+
+
+@final
+class TfExecutor(Executor):
+    def __init__(self, model: Model, mode: Mode, topology: Topology, step: Step) -> None:
+        self._model = model
+        self._mode: Mode = mode
+        self._topology = topology
+        self._step = step
+        self._pending: Future[Any] | None = None
+        self._forget()
+
+    def _forget(self) -> None:
+        self._captured: list[tuple[Any, Any]] = []
+        self._functions: dict[Hashable, Any] = {}
+        self._traces: dict[Hashable, Any] = {}
+        # Says how Keras's own function would generalise the shapes seen so far. That bounds
+        # retracing, and Keras's per-output loss logs depend on it.
+        self._shapes = tf.function(lambda batch: (), reduce_retracing=True, autograph=False)
+
+    def begin(self, peek: Callable[[], Tree]) -> None:
+        self._topology.place(self._model)
+        if any(_keras.tf_variable(variable) is not value for variable, value in self._captured):
+            self._forget()
+
+    def _function(self, batch: Tree, xla: bool) -> Any:
+        """The traced step for this batch's shapes."""
+        key = signature(batch), xla
+        if key not in self._functions:
+            specs = map_arrays(tf.type_spec_from_value, _tensors(batch))
+            if self._model.steps_per_execution > 1 and self._mode != "predict":
+                specs = map_arrays(_any_rows, specs)
+            general = self._shapes.get_concrete_function(specs)
+            variant = general, self._step.variant(batch), xla
+            if variant not in self._traces:
+                specs = general.structured_input_signature[0][0]
+                self._traces[variant] = self._step.trace(_tensors(batch), specs, xla)
+                self._captured = [(v, _keras.tf_variable(v)) for v in variables_of(self._model)]
+            self._functions[key] = self._traces[variant]
+        return self._functions[key]
+
+    def _stock_function(self, batch: Tree) -> Any:
+        return self._function(batch, bool(self._model.jit_compile))
+
+    def recipes(self, batch: Tree) -> list[Recipe]:
+        if self._model.run_eagerly or tf.config.functions_run_eagerly():
+            return [Recipe(fused=False, xla=False)]
+        stock = bool(self._model.jit_compile)
+        # XLA would turn the CPU's error for an id outside an Embedding into a wrong row.
+        checks_ids = self._topology.layout.device_type == "cpu" and any(
+            isinstance(layer, keras.layers.Embedding) for layer in layers_of(self._model)
+        )
+        may_switch = stock or (
+            self._step.offers_xla and not checks_ids and _keras.supports_xla(self._model)
+        )
+        recipes = [Recipe(False, stock), Recipe(True, True), Recipe(True, False), Recipe(False, not stock)]
+        fusable = _graphs.has_fixed_shapes(
+            self._stock_function(batch).structured_outputs, any_rows=self._mode == "predict"
+        )
+        return [r for r in recipes if (may_switch or r.xla == stock) and (fusable or not r.fused)]
+
+    def fingerprint(self, batch: Tree) -> str | None:
+        operations = _graphs.operation_types(self._stock_function(batch))
+        variables = variables_of(self._model)
+        if state_bytes(variables) > MAX_REHEARSAL_BYTES or _graphs.has_side_effects(operations):
+            return None
+        shapes = [(tuple(variable.shape), variable.dtype) for variable in variables]
+        layers = [type(layer).__name__ for layer in layers_of(self._model)]
+        return hashlib.sha256(repr((sorted(operations.items()), shapes, layers)).encode()).hexdigest()
+
+    @contextlib.contextmanager
+    def rehearsal(self, batch: Tree) -> Iterator[None]:
+        # The function's own list adds state from outside the model, such as the global seed.
+        variables = [*self._stock_function(batch).variables, *(v for _, v in self._captured)]
+        copies = {id(c): c for variable in variables for c in _keras.components(variable)}
+        saved = [(copy, copy.numpy()) for copy in copies.values()]
+        try:
+            yield
+        finally:
+            with contextlib.suppress(tf.errors.OpError):
+                self.sync()
+            for copy, value in saved:
+                copy.assign(value)
+
+    def run_batch(self, batch: Tree, recipe: Recipe) -> Any:
+        self.sync()
+        if self._model.run_eagerly or tf.config.functions_run_eagerly():
+            return self._step.run_eagerly(_tensors(batch))
+        return self._function(batch, recipe.xla)(_tensors(batch))
+
+    def run_block(self, block: Block, recipe: Recipe) -> Any:
+        arguments = _tensors((block.data, block.rows, np.int32(block.count)))
+        key = signature(arguments), recipe
+        if key not in self._functions:
+            self._functions[key] = self._trace_loop(arguments, recipe.xla)
+        self.sync()
+        self._pending = _worker.submit(self._functions[key], *arguments)
+        return self._pending
+
+    def _trace_loop(self, arguments: Any, xla: bool) -> Any:
+        """The count is an argument, not a constant, so one program serves blocks of any length."""
+
+        def batch_at(index: Any, data: Tree, rows: Any) -> Tree:
+            return map_arrays(lambda a: tf.gather(a, index if rows is None else rows[index]), data)
+
+        step = self._function(batch_at(0, *arguments[:2]), xla)
+        outputs = step.structured_outputs
+        compiled = xla and self._step.compiles_whole
+
+        def loop(data: Tree, rows: Any, count: Any) -> Tree:
+            def advance(index: Any, carried: list[Any]) -> Any:
+                results = arrays_in(step(batch_at(index, data, rows)))
+                if self._mode == "predict":
+                    results = [s.write(index, new) for s, new in zip(carried, results, strict=True)]
+                return index + 1, results
+
+            if self._mode == "predict":
+                # XLA needs a constant size; TensorFlow needs at least one step to learn the shape.
+                count = tf.maximum(count, 1)
+                size = len(arrays_in(data)[0] if rows is None else rows) if compiled else count
+                empty = [tf.TensorArray(o.dtype, size, infer_shape=False) for o in arrays_in(outputs)]
+            else:
+                empty = [tf.zeros(output.shape, output.dtype) for output in arrays_in(outputs)]
+            _, results = tf.while_loop(
+                lambda index, _: index < count, advance, (0, empty), parallel_iterations=1
+            )
+            final = iter(r.stack() if self._mode == "predict" else r for r in results)
+            return map_arrays(lambda _: next(final), outputs)
+
+        function = tf.function(loop, jit_compile=compiled, autograph=False)
+        return function.get_concrete_function(*arguments)
+
+    def fetch(self, result: Any) -> Tree:
+        if isinstance(result, Future):
+            if result is self._pending:
+                self._pending = None
+            result = result.result()
+        return map_arrays(lambda t: t.numpy() if isinstance(t, tf.Tensor) else t, result)
+
+    def concatenate(self, parts: Sequence[Any]) -> Any:
+        if all(isinstance(p, np.ndarray) and p.shape[1:] == parts[0].shape[1:] for p in parts):
+            return np.concatenate(parts)
+        return self.fetch(_keras.ragged_concat(_tensors(tuple(parts))))
+
+    def sync(self) -> None:
+        if self._pending is not None:
+            try:
+                self._pending.result()
+            finally:
+                if self._pending.done():
+                    self._pending = None
+
+
+def _tensors(tree: Tree) -> Tree:
+    """With tuples for lists, as tf.data delivers them."""
+    if isinstance(tree, dict):
+        return {key: _tensors(value) for key, value in tree.items()}
+    if isinstance(tree, tuple | list):
+        parts = map(_tensors, tree)
+        return type(tree)(*parts) if hasattr(tree, "_fields") else tuple(parts)
+    return tree if tree is None or tf.is_tensor(tree) else tf.convert_to_tensor(tree)
+
+
+def _any_rows(spec: Any) -> Any:
+    dense = isinstance(spec, tf.TensorSpec) and spec.shape.rank
+    return tf.TensorSpec((None, *spec.shape[1:]), spec.dtype) if dense else spec

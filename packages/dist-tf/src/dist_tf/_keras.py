@@ -1,0 +1,213 @@
+"""Every private Keras and TensorFlow name that dist-tf uses.
+
+integration_tests/test_keras_contract.py reads this file and names what a release moved.
+"""
+
+import contextlib
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+from dist_common import Mode, Model, Rows, Tree
+from dist_common.training import layers_of, optimizers_of
+from keras.src.backend.common import global_state
+from keras.src.backend.common.masking import get_keras_mask as get_mask
+from keras.src.backend.common.masking import set_keras_mask as set_mask
+from keras.src.backend.tensorflow import random as tf_random
+from keras.src.backend.tensorflow.optimizer import TFOptimizer
+from keras.src.backend.tensorflow.trainer import Trainer, concat
+from keras.src.backend.tensorflow.trainer import potentially_ragged_concat as ragged_concat
+from keras.src.losses import loss
+from keras.src.losses.loss import apply_mask
+from keras.src.optimizers.base_optimizer import BaseOptimizer
+from keras.src.random import seed_generator
+from keras.src.trainers import trainer
+from keras.src.trainers.trainer import model_supports_jit as supports_xla
+from tensorflow.python.distribute import distribute_lib, values_util
+from tensorflow.python.framework import op_def_registry, ops
+
+__all__ = ["apply_mask", "concat", "get_mask", "ragged_concat", "set_mask", "supports_xla"]
+
+HOOK_POINTS: dict[str, list[tuple[Any, str]]] = {
+    "loss": [(keras.losses.Loss, "__call__")],
+    "reduce_loss": [(loss, "reduce_weighted_values")],
+    "scale_loss": [(loss, "scale_loss_for_distribution")],
+    "unscale_loss": [(loss, "unscale_loss_for_distribution")],
+    "compute_loss": [(trainer.BaseTrainer, "compute_loss"), (trainer.BaseTrainer, "_compute_loss")],
+    "additional_loss": [(Trainer, "_aggregate_additional_loss")],
+    "mean": [(keras.metrics.Mean, "update_state")],
+    "wrapped_mean": [(keras.metrics.MeanMetricWrapper, "update_state")],
+    "metrics_result": [(trainer.BaseTrainer, "get_metrics_result")],
+    "moments": [(keras.layers.BatchNormalization, "_moments")],
+    "seed": [(tf_random, "draw_seed")],
+    "apply": [
+        (BaseOptimizer, "apply"),
+        (keras.optimizers.LossScaleOptimizer, "apply"),
+        (keras.optimizers.MultiOptimizer, "apply"),
+    ],
+    "sum_gradients": [(TFOptimizer, "_all_reduce_sum_gradients")],
+}
+#: What makes `compile` drop `jit_compile=True` under a strategy.
+XLA_VETO = trainer, "_uses_multi_replica_tf_distribute"
+
+
+def overrides(model: Model, method: str) -> bool:
+    return getattr(getattr(model, method), "__func__", None) is not getattr(Trainer, method)
+
+
+def build(model: Model, mode: Mode, batch: Tree) -> None:
+    """Creates the variables ahead of the trace, which would otherwise run twice on each replica."""
+    if mode != "predict":
+        model._symbolic_build(data_batch=batch)
+    elif not all(layer.built for layer in layers_of(model)):
+        with keras.StatelessScope():
+            model(keras.utils.unpack_x_y_sample_weight(batch)[0])
+
+
+def build_optimizer(optimizer: Any, variables: Sequence[Any]) -> None:
+    with keras.name_scope(optimizer.name, caller=optimizer):
+        optimizer.build(variables)
+    optimizer.built = True
+
+
+def tf_variable(variable: Any) -> Any:
+    return variable._value
+
+
+def components(value: Any) -> Sequence[Any]:
+    """A distributed variable's copies in this process."""
+    if isinstance(value, tf.distribute.DistributedValues):
+        return tuple(value._values)
+    return () if value is None else (value,)
+
+
+def recreate(variable: Any) -> None:
+    """Gives a Keras variable a new `tf.Variable`, made under the open scope, with the same value."""
+    old = variable._value
+    copies = [copy.numpy() for copy in components(old)]
+    summed = variable.synchronization == "on_read" and variable.aggregation == "sum"
+    variable._initialize(tf.zeros_like(copies[0]) if summed else copies[0])
+    new = components(variable._value)[0]
+    if summed and values_util.get_current_replica_id_as_int() in (None, 0):
+        new.assign(sum(copies))
+    # Optimizers file their slots under this id.
+    new._unique_id = old._unique_id
+
+
+def set_strategy(model: Model, optimizers: Sequence[Any], strategy: Any, moved: bool) -> None:
+    for optimizer in optimizers:
+        vars(optimizer)["_distribution_strategy"] = strategy or _default_strategy()
+    vars(model)["_distribute_strategy"] = strategy
+    for layer in layers_of(model)[1:] if moved else ():
+        if isinstance(layer, keras.Model):
+            # Keras's traces of an inner model hold the variables that were just replaced.
+            layer.train_function = layer.test_function = layer.predict_function = None
+
+
+def _default_strategy() -> Any:
+    return distribute_lib._get_default_strategy()
+
+
+def in_default_strategy_scope() -> bool:
+    """The default strategy's scope leaves no other mark than its variable creator."""
+    creators = ops.get_default_graph()._variable_creator_stack
+    owner = distribute_lib._DefaultDistributionContext.__name__
+    return any(getattr(creator, "__qualname__", "").startswith(owner) for _, creator in creators)
+
+
+def default_graph_restorer() -> Callable[[], None]:
+    graph = ops._default_graph_stack._GetGlobalDefaultGraph()
+    return lambda: setattr(ops._default_graph_stack, "_global_default_graph", graph)
+
+
+@contextlib.contextmanager
+def as_only_device(optimizer: Any) -> Iterator[None]:
+    """Hides the strategy from an optimizer, which sees only this replica's copy of each variable."""
+    strategy = tf.distribute.get_strategy()
+    local_id = values_util.get_current_replica_id_as_int() % len(strategy.extended.worker_devices)
+    optimizers = [optimizer, *optimizers_of(optimizer)]
+    variables = [*optimizer.variables, *optimizer._trainable_variables]
+    distributed = [
+        (variable, variable._value)
+        for variable in variables
+        if isinstance(getattr(variable, "_value", None), tf.distribute.DistributedValues)
+    ]
+    for variable, value in distributed:
+        variable._value = value._values[local_id]
+    for member in optimizers:
+        vars(member)["_distribution_strategy"] = _default_strategy()
+    distribute_lib._push_per_thread_mode(distribute_lib._get_default_replica_mode())
+    try:
+        yield
+    finally:
+        distribute_lib._pop_per_thread_mode()
+        for member in optimizers:
+            vars(member)["_distribution_strategy"] = strategy
+        for variable, value in distributed:
+            variable._value = value
+
+
+@contextlib.contextmanager
+def preserved_losses(layers: Sequence[Any]) -> Iterator[None]:
+    saved = [(layer._losses, list(layer._losses)) for layer in layers]
+    try:
+        yield
+    finally:
+        for losses, terms in saved:
+            losses[:] = terms
+
+
+def added_losses(model: Model, x: Tree, training: bool) -> list[Any]:
+    """The `add_loss` terms of one call, in the order of `model.losses`, with no state changed."""
+    with keras.StatelessScope(collect_losses=True, initialize_variables=False):
+        model(x, **{"training": training} if model._call_has_training_arg else {})
+        return [term for layer in layers_of(model) for term in layer._get_own_losses()]
+
+
+def gives_one_number(metric: Any, y_true: Tree, y_pred: Tree) -> bool:
+    """Whether a user's metric function reduces over the rows itself. Keras's own never do."""
+    function = getattr(metric._fn, "__func__", metric._fn)
+    if isinstance(function, keras.losses.Loss):
+        return False
+    if getattr(function, "__module__", "").startswith("keras.src.metrics"):
+        return False
+    y_true, y_pred = keras.tree.map_structure(lambda y: tf.cast(y, metric.dtype), (y_true, y_pred))
+    return not getattr(metric._fn(y_true, y_pred, **metric._fn_kwargs), "ndim", 0)
+
+
+def logits_of(probabilities: Any) -> Any | None:
+    return getattr(probabilities, "_keras_logits", None)
+
+
+def set_logits(probabilities: Any, logits: Any) -> None:
+    probabilities._keras_logits = logits
+
+
+def global_seed_generator() -> Any:
+    # Making one draws from `random`, which stock Keras would not do for a model that needs none.
+    state = random.getstate()
+    with tf.init_scope():
+        generator = seed_generator.global_seed_generator()
+    random.setstate(state)
+    return generator
+
+
+def set_global_seed_generator(generator: Any) -> None:
+    global_state.set_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR, generator)
+
+
+def shuffle_settings(adapter: Any) -> tuple[Callable[[int], Rows], int, bool]:
+    """An array adapter's permutation by length, its row count, and whether batches stay put."""
+
+    def shuffled(length: int) -> Any:
+        with tf.device("CPU:0"):
+            return adapter._tf_shuffle(tf.range(length, dtype=tf.int64)).numpy()
+
+    return shuffled, adapter._num_samples, adapter._shuffle == "batch"
+
+
+def is_stateful(operation_type: str) -> bool:
+    definition = op_def_registry.get(operation_type)
+    return definition is not None and bool(definition.is_stateful)

@@ -1,0 +1,105 @@
+"""Devices, and the placing of state and data on them."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, final
+
+import keras
+import numpy as np
+import tensorflow as tf
+from dist_common import Executor, Layout, Mode, Model, Rows, Topology, Tree, detect
+from dist_common.training import map_arrays, optimizers_of, variables_of
+
+from . import _keras
+from ._executor import TfExecutor
+from ._steps import DistributedStep, LocalStep
+
+
+@final
+class TfTopology(Topology):
+    def __init__(self, layout: Layout, devices: Sequence[str], strategy: Any | None) -> None:
+        self.layout = layout
+        self.devices = devices
+        self.strategy = strategy
+        self.num_replicas = strategy.num_replicas_in_sync if strategy else 1
+        # Left alone, TensorFlow would put the work on the GPU.
+        self._shuns_gpu = layout.device_type == "cpu" and bool(tf.config.get_visible_devices("GPU"))
+
+    def _device(self) -> AbstractContextManager[None]:
+        return tf.device(self.devices[0]) if self._shuns_gpu else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[Callable[[], None]]:
+        # TensorFlow keeps open scopes on the default graph, which `clear_session` replaces.
+        restore = _keras.default_graph_restorer()
+        with self.strategy.scope() if self.strategy else self._device():
+            try:
+                yield restore
+            finally:
+                restore()
+
+    def place(self, model: Model) -> None:
+        strays = [variable for variable in variables_of(model) if not self._holds(variable)]
+        if strays:
+            with self.scope():
+                for variable in strays:
+                    _keras.recreate(variable)
+        _keras.set_strategy(model, optimizers_of(model), self.strategy, moved=bool(strays))
+
+    def _holds(self, variable: Any) -> bool:
+        value = _keras.tf_variable(variable)
+        if value is None or isinstance(self.strategy, tf.distribute.OneDeviceStrategy):
+            return True
+        if isinstance(value, tf.distribute.DistributedValues):
+            return value.distribute_strategy is self.strategy
+        return self.strategy is None and not (self._shuns_gpu and "CPU" not in value.device)
+
+    def executor(self, model: Model, mode: Mode) -> Executor:
+        if self.num_replicas > 1 or self.layout.device_type == "tpu":
+            return TfExecutor(model, mode, self, DistributedStep(model, mode, self.strategy))
+        return TfExecutor(model, mode, self, LocalStep(model, mode, self.strategy, self._device))
+
+    def batches(self, adapter: Any) -> Callable[[], Iterable[Tree]]:
+        dataset = adapter.get_tf_dataset()
+        distributed = isinstance(dataset, tf.distribute.DistributedDataset)
+        specs = keras.tree.flatten(dataset.element_spec)
+        if distributed or any(isinstance(spec, tf.OptionalSpec) for spec in specs):
+            return lambda: (map_arrays(_plain, batch) for batch in dataset)
+        return lambda: dataset
+
+    def row_order(self, adapter: Any) -> Callable[[], Rows]:
+        # Keras traces its shuffle once per call, so on TensorFlow every epoch has the same order.
+        shuffled, rows, within_batches = _keras.shuffle_settings(adapter)
+        if within_batches:
+            size, permutation = adapter.batch_size, functools.cache(shuffled)
+            order = np.concatenate(
+                [start + permutation(min(size, rows - start)) for start in range(0, rows, size)]
+            )
+        else:
+            order = shuffled(rows)
+        return lambda: order
+
+    def free_bytes(self) -> int:
+        gpus = detect().hardware.gpus
+        if self.layout.device_type != "gpu" or not gpus:
+            return 0
+        used = tf.config.experimental.get_memory_info("GPU:0")["current"]
+        return int(min(gpu.memory_bytes for gpu in gpus) - used)
+
+    def upload(self, table: Tree) -> Tree:
+        with tf.device(self.devices[0]):
+            return map_arrays(tf.identity, table)
+
+    def wait(self) -> None:
+        tf.test.experimental.sync_devices()
+
+
+def _plain(value: Any) -> Any:
+    """A missing input as None, and the parts of an already distributed batch joined again."""
+    if isinstance(value, tf.experimental.Optional):
+        return None
+    if isinstance(value, tf.distribute.DistributedValues):
+        return _keras.concat(list(value.values))
+    return value
