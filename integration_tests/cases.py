@@ -11,7 +11,7 @@ import keras
 import numpy as np
 from keras import layers, losses, metrics, ops, optimizers, regularizers
 
-from .harness import Trace, compiled, fit, network, row_weights, state, table, tokens
+from .harness import ON_TENSORFLOW, Trace, compiled, fit, network, row_weights, state, table, tokens
 
 CASES = {}
 
@@ -72,7 +72,9 @@ def reduced(reduction):
     return [fit(model, *table(rows), sample_weight=row_weights(rows)) for rows in (103, 33)]
 
 
-variations("reduction", reduced, mean="mean", sum="sum", weighted="mean_with_sample_weight", none=None)
+variations("reduction", reduced, mean="mean", sum="sum", weighted="mean_with_sample_weight")
+if ON_TENSORFLOW:  # JAX cannot differentiate an unreduced loss.
+    variations("reduction", reduced, none=None)
 
 
 def masked(reduction):
@@ -88,7 +90,9 @@ def masked(reduction):
     return fit(model, *tokens(), sample_weight=np.repeat(row_weights()[:, None], 5, axis=1))
 
 
-variations("mask", masked, mean="sum_over_batch_size", sum="sum", weighted="mean_with_sample_weight")
+variations(
+    "mask", masked, mean="sum_over_batch_size", sum="sum", weighted="mean_with_sample_weight"
+)
 
 
 @case
@@ -135,7 +139,10 @@ def add_loss():
 def several_inputs_and_outputs():
     inputs = {"a": keras.Input((6,), name="a"), "b": keras.Input((2,), name="b")}
     hidden = layers.Dense(8, "tanh")(layers.Concatenate()(list(inputs.values())))
-    outputs = [layers.Dense(1, "sigmoid", name="label")(hidden), layers.Dense(2, name="value")(hidden)]
+    outputs = [
+        layers.Dense(1, "sigmoid", name="label")(hidden),
+        layers.Dense(2, name="value")(hidden),
+    ]
     model = compiled(
         keras.Model(inputs, outputs),
         loss=["binary_crossentropy", "mse"],

@@ -10,7 +10,7 @@ import keras
 import pytest
 from dist_common import Recipe
 from dist_common.training import _tuner
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 RECIPES = {
     "plain": None,
@@ -38,6 +38,7 @@ def pytest_configure(config):
         derandomize=True,
         database=None,
         deadline=None,
+        phases=[Phase.generate],  # Shrinking would compile hundreds of models.
         suppress_health_check=list(HealthCheck),
     )
     settings.load_profile("seeded")

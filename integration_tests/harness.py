@@ -44,7 +44,10 @@ def compiled(model=None, optimizer=None, loss="binary_crossentropy", **options):
 
 
 def state(model):
-    return {"weights": model.get_weights(), "optimizer": [v.numpy() for v in model.optimizer.variables]}
+    return {
+        "weights": model.get_weights(),
+        "optimizer": [v.numpy() for v in model.optimizer.variables],
+    }
 
 
 def fit(model, *data, **options):
@@ -77,7 +80,13 @@ def assert_close(actual, expected, tolerance=TOLERANCE, where="result"):
         assert actual == expected, where
     else:
         np.testing.assert_allclose(
-            actual, expected, rtol=tolerance, atol=tolerance, equal_nan=False, err_msg=where, strict=True
+            actual,
+            expected,
+            rtol=tolerance,
+            atol=tolerance,
+            equal_nan=False,
+            err_msg=where,
+            strict=True,
         )
 
 
@@ -103,7 +112,9 @@ def run_python(*arguments, env=None, check=True, **options):
     """A fresh interpreter, for what a process can only do once."""
     finished = subprocess.run(
         [sys.executable, *map(str, arguments)],
-        env={name: value for name, value in (os.environ | (env or {})).items() if value is not None},
+        env={
+            name: value for name, value in (os.environ | (env or {})).items() if value is not None
+        },
         capture_output=True,
         text=True,
         timeout=300,
@@ -115,3 +126,11 @@ def run_python(*arguments, env=None, check=True, **options):
 
 def run_code(code, **options):
     return run_python("-c", textwrap.dedent(code), **options)
+
+
+def devices_of(variable):
+    """How many replicas, in all processes, hold a variable or a part of it."""
+    if not ON_TENSORFLOW:
+        return len(variable.value.sharding.device_set)
+    strategy = getattr(variable.value, "distribute_strategy", None)
+    return strategy.num_replicas_in_sync if strategy else 1

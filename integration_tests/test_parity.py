@@ -76,5 +76,5 @@ def test_any_model_rows_batch_size_and_device_count(
     with scope() as runtime:
         most = runtime.num_replicas_in_sync // runtime.world_size
     # Counted down, so that the simplest example is the one with every device.
-    devices = most - data.draw(st.integers(0, most - 1), "devices left out")
+    devices = most - data.draw(st.integers(0, most - 1), label="devices left out")
     assert_same_as_stock(scenario, lambda: scope(num_devices=devices))

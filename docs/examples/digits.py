@@ -28,7 +28,9 @@ x_train, x_test, y_train, y_test = train_test_split(
 )
 
 started = time.perf_counter()
-with dist.scope(options.device, num_devices=options.devices, precision=options.precision) as runtime:
+with dist.scope(
+    options.device, num_devices=options.devices, precision=options.precision
+) as runtime:
     runtime.print(f"Hardware: {runtime}")
     keras.utils.set_random_seed(0)
     model = keras.Sequential(
@@ -41,7 +43,9 @@ with dist.scope(options.device, num_devices=options.devices, precision=options.p
             layers.Dense(10, activation="softmax"),
         ]
     )
-    model.compile(keras.optimizers.Adam(3e-3), "sparse_categorical_crossentropy", metrics=["accuracy"])
+    model.compile(
+        keras.optimizers.Adam(3e-3), "sparse_categorical_crossentropy", metrics=["accuracy"]
+    )
     model.fit(x_train, y_train, batch_size=64, epochs=15, verbose=2)
     _, accuracy = model.evaluate(x_test, y_test, verbose=0)
 

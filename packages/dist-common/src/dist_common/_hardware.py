@@ -55,7 +55,9 @@ class Hardware:
         return "tpu" if self.tpu else "gpu" if self.gpus else "cpu"
 
 
-def detect_hardware(environ: Mapping[str, str] = os.environ, sysfs: Path = Path("/sys")) -> Hardware:
+def detect_hardware(
+    environ: Mapping[str, str] = os.environ, sysfs: Path = Path("/sys")
+) -> Hardware:
     pci = _pci_devices(sysfs)
     gpus: tuple[Gpu, ...] = ()
     driver = cuda_version = problem = None
@@ -102,7 +104,9 @@ def _pci_devices(sysfs: Path) -> list[tuple[str, ...]]:
 
 def _tpu(pci: Sequence[tuple[str, ...]], selection: str) -> Tpu | None:
     # Google's network cards and disks share the vendor id, so the device id decides.
-    chips = [device for vendor, device, _ in pci if vendor == _GOOGLE and device in _TPU_GENERATIONS]
+    chips = [
+        device for vendor, device, _ in pci if vendor == _GOOGLE and device in _TPU_GENERATIONS
+    ]
     if not chips:
         return None
     selected = {entry.strip() for entry in selection.split(",") if entry.strip()}
@@ -148,7 +152,9 @@ def _visible_gpus(installed: Sequence[Gpu], selection: str | None) -> tuple[Gpu,
         if entry.isdecimal():
             matches = list(installed[int(entry) : int(entry) + 1])
         else:
-            matches = [g for g in installed if entry.startswith("GPU-") and g.uuid.startswith(entry)]
+            matches = [
+                g for g in installed if entry.startswith("GPU-") and g.uuid.startswith(entry)
+            ]
         if len(matches) != 1:
             break
         if matches[0] in visible:

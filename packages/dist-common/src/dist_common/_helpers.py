@@ -51,7 +51,9 @@ class TimedScope:
 
     def _summarise(self, stopwatch: Stopwatch) -> None:
         runtime, seconds = self._runtime, stopwatch.seconds()
-        runtime.print(f"Total {runtime.device_type.upper()}s available: {runtime.num_replicas_in_sync}")
+        runtime.print(
+            f"Total {runtime.device_type.upper()}s available: {runtime.num_replicas_in_sync}"
+        )
         runtime.print(f"Total time taken: {seconds:.2f} seconds")
 
 

@@ -6,7 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 DEVICE_TYPES = ("cpu", "gpu", "tpu")
-PRECISIONS = ("auto", "float32", "float64", "float16", "bfloat16", "mixed_float16", "mixed_bfloat16")
+PRECISIONS = (
+    "auto",
+    "float32",
+    "float64",
+    "float16",
+    "bfloat16",
+    "mixed_float16",
+    "mixed_bfloat16",
+)
 MAX_DEVICES = 256
 
 
@@ -33,7 +41,9 @@ class Request:
             normalised["num_devices"] = _device_count(self.num_devices)
         for name in ("tune", "shard", "gpu_memory_growth"):
             if getattr(self, name) not in (True, False):
-                raise ValueError(f"{name}={getattr(self, name)!r} is no boolean. Pass True or False.")
+                raise ValueError(
+                    f"{name}={getattr(self, name)!r} is no boolean. Pass True or False."
+                )
         for name, value in normalised.items():
             object.__setattr__(self, name, value)
 

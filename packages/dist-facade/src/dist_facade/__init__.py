@@ -1,12 +1,12 @@
 """Run Keras 3 on any hardware, on JAX or TensorFlow.
 
-    import dist_facade as dist
-    import keras
+import dist_facade as dist
+import keras
 
-    with dist.scope():
-        model = build_model()
-        model.compile("adam", "mse")
-        model.fit(x, y, batch_size=256)
+with dist.scope():
+    model = build_model()
+    model.compile("adam", "mse")
+    model.fit(x, y, batch_size=256)
 """
 
 import importlib

@@ -23,5 +23,3 @@ class OwnDistribution(DataParallel):
         if self._shard and divisible and not is_metric and "float" in variable.dtype:
             axes[max(divisible, key=lambda axis: variable.shape[axis])] = self.batch_dim_name
         return TensorLayout(axes, self.device_mesh)
-
-

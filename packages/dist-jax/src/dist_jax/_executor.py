@@ -33,7 +33,7 @@ class JaxExecutor(Executor):
         self._topology.place(self._model)
         if _keras.needs_building(self._model, self._mode):
             batch = peek()
-            with self._topology.scope():
+            with self._topology.scope(), _keras.in_bound_step():
                 _keras.build(self._model, self._mode, batch)
             self._topology.place(self._model)
         variables = _keras.state_variables(self._model, self._mode)
@@ -115,9 +115,17 @@ class JaxExecutor(Executor):
         return self._sharding.send(_keras.keep_64_bits(tree), row_axis)
 
     def _state(self) -> State:
-        return _keras.held_state(self._model, self._mode) or tuple(
-            [variable.value for variable in part] for part in self._variables
-        )
+        if held := _keras.held_state(self._model, self._mode):
+            return held
+        seen: set[int] = set()
+
+        def own_copy(value: Any) -> Any:
+            # After `a.assign(b)`, as with EMA, both hold one array, which can be donated once.
+            shared = id(value) in seen
+            seen.add(id(value))
+            return jnp.copy(value) if shared else value
+
+        return tuple([own_copy(variable.value) for variable in part] for part in self._variables)
 
     def _run(self, program: Callable[..., Any], *arguments: Any) -> Any:
         result, state = program(self._state(), *arguments)

@@ -55,7 +55,7 @@ def state_variables(model: Model, mode: Mode) -> list[list[Any]]:
 
 def hold_state(model: Model, mode: Mode, state: State) -> None:
     """Between steps the state stays where `state_sync` finds it, should a callback ask."""
-    vars(model).update(
+    model.__dict__.update(
         _jax_state=dict(zip(_PARTS[mode], state, strict=True)), _jax_state_synced=False
     )
 
@@ -76,7 +76,7 @@ def release_state(model: Model, mode: Mode, variables: list[list[Any]]) -> None:
                     variable._value = value
                 else:
                     variable.assign(value)
-    vars(model).update(_jax_state=None, _jax_state_synced=True)
+    model.__dict__.update(_jax_state=None, _jax_state_synced=True)
 
 
 def sync(model: Model) -> None:
@@ -121,7 +121,9 @@ def in_bound_step() -> Iterator[None]:
         _in_bound_step.reset(token)
 
 
-def _cudnn_in_float32_only(stock: Callable[..., Any], inputs: Any, *args: Any, **kwargs: Any) -> Any:
+def _cudnn_in_float32_only(
+    stock: Callable[..., Any], inputs: Any, *args: Any, **kwargs: Any
+) -> Any:
     """JAX's cuDNN LSTM fails on 16-bit input only when lowered, too late for Keras's fallback."""
     if _in_bound_step.get() and inputs.dtype.itemsize < 4:
         raise NotImplementedError("cuDNN's LSTM takes no 16-bit input")

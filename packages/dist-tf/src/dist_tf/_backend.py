@@ -84,7 +84,11 @@ class TfBackend(Backend):
         devices = devices[: layout.num_devices]
         if not layout.distributed:
             return TfTopology(layout, devices, None)
-        return self._register(layout, devices, tf.distribute.MirroredStrategy(devices))
+        # After any failed step, TensorFlow's collectives stay broken; the CPU needs none.
+        reduction = tf.distribute.ReductionToOneDevice() if layout.device_type == "cpu" else None
+        with _keras.unused_collective_keys():
+            strategy = tf.distribute.MirroredStrategy(devices, cross_device_ops=reduction)
+        return self._register(layout, devices, strategy)
 
     def _register(self, layout: Layout, devices: list[str], strategy: Any) -> TfTopology:
         self._topologies[strategy] = TfTopology(layout, devices, strategy)

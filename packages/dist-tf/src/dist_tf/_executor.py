@@ -80,7 +80,12 @@ class TfExecutor(Executor):
         may_switch = stock or (
             self._step.offers_xla and not checks_ids and _keras.supports_xla(self._model)
         )
-        recipes = [Recipe(False, stock), Recipe(True, True), Recipe(True, False), Recipe(False, not stock)]
+        recipes = [
+            Recipe(False, stock),
+            Recipe(True, True),
+            Recipe(True, False),
+            Recipe(False, not stock),
+        ]
         fusable = _graphs.has_fixed_shapes(
             self._stock_function(batch).structured_outputs, any_rows=self._mode == "predict"
         )
@@ -93,7 +98,9 @@ class TfExecutor(Executor):
             return None
         shapes = [(tuple(variable.shape), variable.dtype) for variable in variables]
         layers = [type(layer).__name__ for layer in layers_of(self._model)]
-        return hashlib.sha256(repr((sorted(operations.items()), shapes, layers)).encode()).hexdigest()
+        return hashlib.sha256(
+            repr((sorted(operations.items()), shapes, layers)).encode()
+        ).hexdigest()
 
     @contextlib.contextmanager
     def rehearsal(self, batch: Tree) -> Iterator[None]:
@@ -145,7 +152,9 @@ class TfExecutor(Executor):
                 # XLA needs a constant size; TensorFlow needs at least one step to learn the shape.
                 count = tf.maximum(count, 1)
                 size = len(arrays_in(data)[0] if rows is None else rows) if compiled else count
-                empty = [tf.TensorArray(o.dtype, size, infer_shape=False) for o in arrays_in(outputs)]
+                empty = [
+                    tf.TensorArray(o.dtype, size, infer_shape=False) for o in arrays_in(outputs)
+                ]
             else:
                 empty = [tf.zeros(output.shape, output.dtype) for output in arrays_in(outputs)]
             _, results = tf.while_loop(

@@ -4,6 +4,7 @@ integration_tests/test_keras_contract.py reads this file and names what a releas
 """
 
 import contextlib
+import itertools
 import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -84,7 +85,7 @@ def components(value: Any) -> Sequence[Any]:
 
 
 def recreate(variable: Any) -> None:
-    """Gives a Keras variable a new `tf.Variable`, made under the open scope, with the same value."""
+    """Gives a Keras variable an equal `tf.Variable`, made under the open scope."""
     old = variable._value
     copies = [copy.numpy() for copy in components(old)]
     summed = variable.synchronization == "on_read" and variable.aggregation == "sum"
@@ -99,7 +100,7 @@ def recreate(variable: Any) -> None:
 def set_strategy(model: Model, optimizers: Sequence[Any], strategy: Any, moved: bool) -> None:
     for optimizer in optimizers:
         vars(optimizer)["_distribution_strategy"] = strategy or _default_strategy()
-    vars(model)["_distribute_strategy"] = strategy
+    model.__dict__["_distribute_strategy"] = strategy
     for layer in layers_of(model)[1:] if moved else ():
         if isinstance(layer, keras.Model):
             # Keras's traces of an inner model hold the variables that were just replaced.
@@ -117,6 +118,20 @@ def in_default_strategy_scope() -> bool:
     return any(getattr(creator, "__qualname__", "").startswith(owner) for _, creator in creators)
 
 
+_key_bases = itertools.count(1000, 1000)
+
+
+@contextlib.contextmanager
+def unused_collective_keys() -> Iterator[None]:
+    """Every strategy numbers its groups from 1, so two of different sizes would collide."""
+    kind = tf.distribute.MirroredStrategy
+    outer, kind._collective_key_base = kind._collective_key_base, next(_key_bases)
+    try:
+        yield
+    finally:
+        kind._collective_key_base = outer
+
+
 def default_graph_restorer() -> Callable[[], None]:
     graph = ops._default_graph_stack._GetGlobalDefaultGraph()
     return lambda: setattr(ops._default_graph_stack, "_global_default_graph", graph)
@@ -124,7 +139,7 @@ def default_graph_restorer() -> Callable[[], None]:
 
 @contextlib.contextmanager
 def as_only_device(optimizer: Any) -> Iterator[None]:
-    """Hides the strategy from an optimizer, which sees only this replica's copy of each variable."""
+    """Hides the strategy: the optimizer sees only this replica's copy of each variable."""
     strategy = tf.distribute.get_strategy()
     local_id = values_util.get_current_replica_id_as_int() % len(strategy.extended.worker_devices)
     optimizers = [optimizer, *optimizers_of(optimizer)]
@@ -161,7 +176,7 @@ def preserved_losses(layers: Sequence[Any]) -> Iterator[None]:
 
 def added_losses(model: Model, x: Tree, training: bool) -> list[Any]:
     """The `add_loss` terms of one call, in the order of `model.losses`, with no state changed."""
-    with keras.StatelessScope(collect_losses=True, initialize_variables=False):
+    with keras.StatelessScope(collect_losses=True):
         model(x, **{"training": training} if model._call_has_training_arg else {})
         return [term for layer in layers_of(model) for term in layer._get_own_losses()]
 

@@ -40,7 +40,9 @@ def loss(
         elif divisor is None:
             part = value * replica.share(value)
         else:
-            part = value * tf.cast(tf.math.divide_no_nan(divisor, replica.sum(divisor)), value.dtype)
+            part = value * tf.cast(
+                tf.math.divide_no_nan(divisor, replica.sum(divisor)), value.dtype
+            )
     return part if "total" in replica.within else _whole_value(replica, part)
 
 
@@ -129,24 +131,30 @@ def find_summed(model: Model, mode: Mode, batch: Tree) -> list[bool]:
 
     A mean stays as it is and a sum grows. Keras's own layers add means only.
     """
-    custom = any(not type(layer).__module__.startswith("keras.") for layer in layers_of(model))
+    layers = layers_of(model)
+    custom = any(not type(layer).__module__.startswith("keras.") for layer in layers)
+    # A layer that no call uses stays unbuilt for good, and is no obstacle.
+    built = model.built and (bool(model.weights) or all(layer.built for layer in layers))
     x = keras.utils.unpack_x_y_sample_weight(batch)[0]
-    if mode == "predict" or not custom or not model.built or not row_count(x):
+    if mode == "predict" or not custom or not built or not row_count(x):
         return []
 
     def terms(copies: int, training: bool) -> list[float]:
         rows = map_arrays(lambda array: tf.concat([array[:_PROBE_ROWS]] * copies, 0), x)
         return [abs(float(tf.reduce_sum(t))) for t in _keras.added_losses(model, rows, training)]
 
+    def term_count(training: bool) -> int:
+        """By tracing, so that a model with no such terms is not run at all."""
+        call = tf.function(lambda x: _keras.added_losses(model, x, training), autograph=False)
+        return len(call.get_concrete_function(x).structured_outputs)
+
     try:
-        training = mode == "train"
-        once = terms(1, training)
-        if not once:
+        count = term_count(mode == "train")
+        if not count:
             return []
         # Without dropout the comparison is exact, but some terms exist only in training.
-        if training and len(at_inference := terms(1, False)) == len(once):
-            once, training = at_inference, False
-        repeated = terms(_PROBE_COPIES, training)
+        training = mode == "train" and term_count(False) != count
+        once, repeated = terms(1, training), terms(_PROBE_COPIES, training)
     except Exception:  # A custom step need not call the model on x, so this call may not be valid.
         return []
     return [many > 2 * one for one, many in zip(once, repeated, strict=False)]

@@ -51,7 +51,7 @@ def _own_part(replica: Replica, variable: Any) -> Any:
 
 @contextlib.contextmanager
 def global_results(model: Model) -> Iterator[None]:
-    """Makes `result()` cover all replicas. Every metric class has its own, so this is per object."""
+    """Makes `result()` cover all replicas. Per object, since each metric class has its own."""
     metrics = {id(m): m for top in model.metrics for m in (top, *getattr(top, "metrics", ()))}
     for metric in metrics.values():
         vars(metric)["result"] = functools.partial(_result, metric, metric.result)

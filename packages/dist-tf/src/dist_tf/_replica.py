@@ -85,7 +85,8 @@ class Replica:
         if not self._can_meet():
             return map_arrays(lambda value: value * self.count, values)
         with self._meeting():
-            return self._context.all_reduce(tf.distribute.ReduceOp.SUM, values)
+            totals = self._context.all_reduce(tf.distribute.ReduceOp.SUM, map_arrays(_wide, values))
+        return map_arrays(lambda total, value: tf.cast(total, value.dtype), totals, values)
 
     def gather(self, values: Tree) -> Tree:
         """All replicas' rows in order, differentiably."""
@@ -108,3 +109,8 @@ class Replica:
         # The other replicas run while this one waits, and the layers' loss lists are shared.
         with _keras.preserved_losses(layers_of(self.shared.model)):
             yield
+
+
+def _wide(value: Any) -> Any:
+    """TensorFlow keeps int32 on the host, and cannot reduce it together with other types."""
+    return tf.cast(value, tf.int64) if value.dtype == tf.int32 else value

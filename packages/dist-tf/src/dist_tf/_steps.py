@@ -100,12 +100,23 @@ class DistributedStep(Step):
 
     def trace(self, batch: Tree, specs: Tree, xla: bool) -> Any:
         shared = self._prepare(batch)
+        unbuilt = not all(layer.built for layer in layers_of(self._model))
         run = functools.partial(self._run, shared, xla)
-        function = tf.function(lambda batch: run(batch), autograph=False).get_concrete_function(specs)
+        function = tf.function(lambda batch: run(batch), autograph=False).get_concrete_function(
+            specs
+        )
         if shared.obstacle and shared.split:
             self._stop_splitting(shared.obstacle)
             return self.trace(batch, specs, xla)
+        # A custom step has only now built the model, so that its losses can be examined.
+        if unbuilt and not any(shared.summed_losses) and any(self._examine_losses(batch)):
+            return self.trace(batch, specs, xla)
         return function
+
+    def _examine_losses(self, batch: Tree) -> list[bool]:
+        with self._strategy.scope():
+            self._summed_losses = _losses.find_summed(self._model, self._mode, batch)
+        return self._summed_losses
 
     def run_eagerly(self, batch: Tree) -> Tree:
         return self._run(self._prepare(batch), False, batch)
@@ -115,8 +126,8 @@ class DistributedStep(Step):
             if not _keras.overrides(self._model, self._name):
                 with self._strategy.scope():
                     _keras.build(self._model, self._mode, batch)
-            self._summed_losses = _losses.find_summed(self._model, self._mode, batch)
-        return Shared(self._model, self.variant(batch), self._summed_losses)
+            self._examine_losses(batch)
+        return Shared(self._model, self.variant(batch), self._summed_losses or [])
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def _run(self, shared: Shared, xla: bool, batch: Tree) -> Tree:
@@ -129,7 +140,9 @@ class DistributedStep(Step):
                 lambda replica: _part(whole, replica)
             )
         with _metrics.global_results(self._model):
-            results = strategy.run(functools.partial(self._replica_step, shared, xla), (batch, share))
+            results = strategy.run(
+                functools.partial(self._replica_step, shared, xla), (batch, share)
+            )
         if self._mode == "predict" and shared.split and not shared.obstacle:
             return self._gather(results)
         return strategy.experimental_local_results(results)[0]
@@ -147,7 +160,11 @@ class DistributedStep(Step):
                 return outputs
             with _metrics.counted_once(replica):
                 logs = step(batch)
-            return _metrics.average(replica, logs) if _keras.overrides(self._model, self._name) else logs
+            return (
+                _metrics.average(replica, logs)
+                if _keras.overrides(self._model, self._name)
+                else logs
+            )
 
     def _gather(self, outputs: Tree) -> Tree:
         parts = self._strategy.experimental_local_results(outputs)

@@ -32,6 +32,7 @@ def install(ambient: Callable[[], Runtime | None]) -> None:
     # Keras compares these two with the base class's to tell whether a subclass overrides them.
     _keras.hook(_keras.BaseTrainer, "compile", _compile)
     _keras.hook(_keras.BaseTrainer, "compile_from_config", _compile_from_config)
+    _keras.hook(*_keras.ADDITIONAL_LOSS, _add_in_full_precision)
     for name in _METHODS:
         ours = _keras.filter_traceback(getattr(_loop, name))
         _keras.hook(_keras.Trainer, name, functools.partial(_dispatch, ours))
@@ -52,7 +53,7 @@ def runs_in_our_loop(model: Model) -> bool:
 def _bind(model: Model, runtime: Runtime) -> Bound:
     bound: Bound | None = vars(model).get(_ATTRIBUTE)
     if bound is None:
-        bound = vars(model)[_ATTRIBUTE] = Bound(model, runtime)
+        bound = model.__dict__[_ATTRIBUTE] = Bound(model, runtime)
     elif bound.runtime is not runtime:
         bound.move_to(runtime)
     return bound
@@ -108,6 +109,13 @@ def _compile_from_config(stock: Callable[..., None], model: Model, config: Any) 
     if bound := _binding(model):
         # A saved config spells out every default, which is not the user asking for it.
         bound.explicit = set()
+
+
+def _add_in_full_precision(stock: Callable[..., Any], model: Model, term: Any) -> Any:
+    """A layer's `add_loss` term has the layer's dtype, and TensorFlow refuses to mix the two."""
+    if _ATTRIBUTE in vars(model) and "float16" in keras.backend.standardize_dtype(term.dtype):
+        term = keras.ops.cast(term, keras.config.floatx())
+    return stock(model, term)
 
 
 def _dispatch(

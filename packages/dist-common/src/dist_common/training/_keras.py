@@ -5,6 +5,7 @@ integration_tests/test_keras_contract.py reads this file and names what a Keras 
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -28,6 +29,7 @@ split_validation = array_slicing.train_validation_split
 weights_for_classes = data_adapter_utils.class_weight_to_sample_weights
 #: The keyword by which `fit` tells `evaluate` to reuse the validation input.
 CACHED_VALIDATION = "_use_cached_eval_dataset"
+ADDITIONAL_LOSS = BaseTrainer, "_aggregate_additional_loss"
 
 
 def hook(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
@@ -38,6 +40,8 @@ def hook(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
     def hooked(*args: Any, **kwargs: Any) -> Any:
         return replacement(stock, *args, **kwargs)
 
+    # Keras derives layer configs from `getfullargspec`, which does not look through wrappers.
+    vars(hooked)["__signature__"] = inspect.signature(stock)
     setattr(owner, name, hooked)
 
 
@@ -135,7 +139,8 @@ class Epochs(EpochIterator):
 
     def groups(self) -> Iterator[tuple[int, int, Iterator[Any]]]:
         """Per execution: its first step, its last step, and the iterator to read from."""
-        return iter(self._enumerate_iterator())
+        groups: Iterator[tuple[int, int, Iterator[Any]]] = self._enumerate_iterator()
+        return groups
 
     def ran_out(self) -> None:
         with self.catch_stop_iteration():

@@ -36,4 +36,6 @@ def variables_of(model: Model) -> list[Any]:
 
 
 def state_bytes(variables: Iterable[Any]) -> int:
-    return sum(math.prod(v.shape) * np.dtype(v.dtype).itemsize for v in variables if v.dtype != "string")
+    return sum(
+        math.prod(v.shape) * np.dtype(v.dtype).itemsize for v in variables if v.dtype != "string"
+    )

@@ -149,9 +149,12 @@ class Tuner:
     def _time(self, trial: Callable[[Recipe], "_Trial"], recipe: Recipe, best: float) -> float:
         try:
             candidate = trial(recipe)
-            candidate.warm_up()
+            compiling = candidate.warm_up()
             seconds = candidate.seconds_per_step(1)
-            if seconds > _LOSES_ABOVE * best + 10 * _DISPATCH_SECONDS:
+            if seconds < compiling / 2:  # A verdict lasts, so one hiccup must not decide it.
+                seconds = min(seconds, candidate.seconds_per_step(1))
+            # One short step says too little: it pays for a dispatch and for cold caches.
+            if seconds > _LOSES_ABOVE * best + _BURST_SECONDS:
                 return seconds
             return candidate.steady(seconds)
         except Exception as error:  # Whatever the compiler rejects, stock's way still runs.

@@ -1,0 +1,72 @@
+"""The benchmark's models, on random data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import keras
+import numpy as np
+from keras import layers
+
+
+@dataclass(frozen=True)
+class Workload:
+    build: Callable[[], keras.Model]
+    shape: tuple
+    batch_size: int
+    #: Batches per epoch, so that stock Keras takes about a second.
+    steps: int
+    vocabulary: int = 0
+
+    def data(self, scale=1):
+        rng, rows = np.random.default_rng(0), int(self.steps * scale) * self.batch_size
+        if self.vocabulary:
+            x = rng.integers(0, self.vocabulary, (rows, *self.shape), dtype="int32")
+        else:
+            x = rng.standard_normal((rows, *self.shape), dtype="float32")
+        return x, rng.integers(0, 10, rows, dtype="int32")
+
+    def compiled(self, **options):
+        model = self.build()
+        model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"], **options)
+        return model
+
+
+def classifier(shape, *body, dtype="float32"):
+    return keras.Sequential([keras.Input(shape, dtype=dtype), *body, layers.Dense(10, "softmax")])
+
+
+def dense(features, *widths):
+    return classifier((features,), *(layers.Dense(width, "relu") for width in widths))
+
+
+def lstm():
+    return classifier((64,), layers.Embedding(1000, 32), layers.LSTM(64), dtype="int32")
+
+
+def transformer(blocks=2, width=128, length=32):
+    ids = keras.Input((length,), dtype="int32")
+    x = layers.Embedding(1000, width)(ids)
+    for _ in range(blocks):
+        x = layers.LayerNormalization()(x + layers.MultiHeadAttention(4, width // 4)(x, x))
+        x = layers.LayerNormalization()(x + layers.Dense(width)(layers.Dense(4 * width, "relu")(x)))
+    return keras.Model(ids, layers.Dense(10, "softmax")(layers.GlobalAveragePooling1D()(x)))
+
+
+def convnet():
+    return classifier(
+        (28, 28, 1),
+        layers.Conv2D(32, 3, activation="relu"),
+        layers.MaxPooling2D(),
+        layers.Conv2D(64, 3, activation="relu"),
+        layers.MaxPooling2D(),
+        layers.Flatten(),
+    )
+
+
+WORKLOADS = {
+    "tabular": Workload(lambda: dense(32, 64, 64), (32,), 32, 2048),
+    "mlp": Workload(lambda: dense(784, 512, 256), (784,), 128, 256),
+    "lstm": Workload(lstm, (64,), 64, 96, vocabulary=1000),
+    "transformer": Workload(transformer, (32,), 16, 96, vocabulary=1000),
+    "convnet": Workload(convnet, (28, 28, 1), 128, 32),
+}

@@ -1,0 +1,85 @@
+"""The private names that the packages rely on still exist. A failure names the one that moved."""
+
+import ast
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from dist_common.training import _keras, _loop
+
+from .harness import ON_TENSORFLOW, compiled, fit, network
+
+BACKEND_PACKAGE = importlib.import_module("dist_tf" if ON_TENSORFLOW else "dist_jax")
+SEAMS = [_keras, importlib.import_module(f"{BACKEND_PACKAGE.__name__}._keras")]
+
+
+def private_attributes(path):
+    """`owner._name` wherever the owner is not one of our own objects."""
+    return {
+        (ast.unparse(node.value), node.attr)
+        for node in ast.walk(ast.parse(Path(path).read_text()))
+        if isinstance(node, ast.Attribute)
+        and isinstance(node.ctx, ast.Load)
+        and re.match("_[^_]", node.attr)
+        and ast.unparse(node.value) != "self"
+    }
+
+
+@pytest.fixture(scope="module")
+def specimens():
+    """One real object for each name that the seams give to such objects."""
+    model = compiled(network())
+    fit(model)
+    variable = model.weights[0]
+    found = {
+        "model": model,
+        "layer": model.layers[0],
+        "output": model.outputs[0],
+        "optimizer": model.optimizer,
+        "variable": variable,
+        "metric": keras.metrics.MeanMetricWrapper(len),
+        "adapter": _keras.Epochs(x=np.ones((2, 2))).data_adapter,
+        "callback": keras.callbacks.TensorBoard(),
+    }
+    if ON_TENSORFLOW:
+        import tensorflow as tf
+
+        with tf.distribute.MirroredStrategy().scope():
+            found |= {"value": tf.Variable(1.0), "old": variable.value}
+        found["kind"] = tf.distribute.MirroredStrategy
+    else:
+        model._jax_state = None
+    return found
+
+
+@pytest.mark.parametrize("seam", SEAMS, ids=lambda seam: seam.__name__)
+def test_private_names_exist(seam, specimens):
+    used = private_attributes(seam.__file__)
+    missing = [
+        f"{o}.{name}" for o, name in used if not hasattr(eval(o, vars(seam) | specimens), name)
+    ]
+    assert used
+    assert not missing
+
+
+def test_private_names_appear_only_in_the_seams():
+    roots = Path(_keras.__file__).parents[1], Path(BACKEND_PACKAGE.__file__).parent
+    for path in (path for root in roots for path in root.rglob("*.py") if path.name != "_keras.py"):
+        assert not re.search(r"keras\.src|jax\._src|tensorflow\.python", path.read_text()), path
+        assert not private_attributes(path), path
+
+
+@pytest.mark.parametrize(
+    "name", ["fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch"]
+)
+def test_our_loop_takes_the_arguments_of_keras(name):
+    def arguments(function):
+        return [
+            (p.name, p.default, p.kind) for p in inspect.signature(function).parameters.values()
+        ][1:]
+
+    assert arguments(getattr(_loop, name)) == arguments(getattr(keras.Model, name))

@@ -1,0 +1,164 @@
+"""Promise 2: speed choices are measured, keep the numbers, and repeat."""
+
+import keras
+import numpy as np
+import pytest
+from dist_common.training import _tuner
+
+from .harness import (
+    ON_TENSORFLOW,
+    Trace,
+    assert_same_as_stock,
+    compiled,
+    fit,
+    network,
+    run_code,
+    table,
+)
+
+
+@pytest.fixture
+def dispatches(scope, monkeypatch):
+    """The recipe and the step count of each dispatch."""
+    with scope() as runtime:
+        executor = type(runtime.topology.executor(network(), "train"))
+    seen, run_batch, run_block = [], executor.run_batch, executor.run_block
+
+    def batch(self, batch, recipe):
+        seen.append((recipe, 1))
+        return run_batch(self, batch, recipe)
+
+    def block(self, block, recipe):
+        seen.append((recipe, block.count))
+        return run_block(self, block, recipe)
+
+    monkeypatch.setattr(executor, "run_batch", batch)
+    monkeypatch.setattr(executor, "run_block", block)
+    return seen
+
+
+@pytest.fixture
+def generous(monkeypatch, tmp_path):
+    """Lets a small job afford every trial, with nothing remembered."""
+    monkeypatch.setattr(_tuner, "_BUDGET_SHARE", 1e9)
+    monkeypatch.setenv("KERAS_DIST_CACHE_DIR", str(tmp_path))
+    yield
+    monkeypatch.undo()
+
+
+@pytest.mark.parity
+def test_trials_neither_use_data_nor_change_state(scope, generous, dispatches):
+    def scenario():
+        model = compiled(
+            network(keras.layers.BatchNormalization()), keras.optimizers.SGD(0.01, 0.5)
+        )
+        return fit(model, *table(1030), batch_size=16, shuffle=True)
+
+    assert_same_as_stock(scenario, scope)
+    assert sum(count for _, count in dispatches) > 130
+    assert {recipe.fused for recipe, _ in dispatches} == {True, False}
+
+
+def test_a_step_with_side_effects_is_not_rehearsed(scope, generous):
+    calls = []
+
+    def count(x):
+        if ON_TENSORFLOW:
+            import tensorflow as tf
+
+            tf.numpy_function(lambda: calls.append(1) or 0, [], tf.int64)
+        else:
+            import jax
+
+            jax.debug.callback(lambda: calls.append(1))
+        return x
+
+    with scope(num_devices=1):
+        model = compiled(network(keras.layers.Lambda(count, output_shape=(8,))))
+        fit(model, *table(100), batch_size=1)
+    assert len(calls) == 200
+
+
+@pytest.mark.parametrize("recipe", ["fused", "fused-xla"])
+def test_unwatched_steps_share_dispatches(recipe, scope, force, dispatches, tmp_path):
+    force(recipe)
+    passive = [
+        keras.callbacks.ModelCheckpoint(tmp_path / "m.keras"),
+        keras.callbacks.EarlyStopping("loss"),
+    ]
+    with scope():
+        fit(compiled(), *table(2000), batch_size=8, epochs=1, callbacks=passive, verbose=1)
+    assert sum(count for _, count in dispatches) == 250
+    assert all(recipe.fused for recipe, _ in dispatches)
+
+
+def test_a_batch_hook_sees_every_batch(scope, force):
+    force("fused")
+    trace = Trace("on_batch_end")
+    with scope():
+        fit(compiled(), *table(200), batch_size=2, epochs=1, callbacks=[trace])
+    assert [call[1] for call in trace.calls] == list(range(100))
+
+
+@pytest.mark.parametrize(
+    ("scope_options", "compile_options", "allowed"),
+    [
+        ({"tune": False}, {}, lambda recipe: not recipe.fused),
+        ({}, {"steps_per_execution": 1}, lambda recipe: not recipe.fused),
+        ({}, {"steps_per_execution": 5}, lambda recipe: recipe.fused),
+        ({}, {"jit_compile": False}, lambda recipe: not recipe.xla),
+        ({}, {"run_eagerly": True}, lambda recipe: not recipe.xla and not recipe.fused),
+    ],
+)
+def test_explicit_settings_win(scope_options, compile_options, allowed, scope, force, dispatches):
+    force("fused-xla")
+    with scope(**scope_options):
+        fit(compiled(**compile_options), *table(40), batch_size=8, epochs=1)
+    assert dispatches
+    assert all(allowed(recipe) for recipe, _ in dispatches)
+
+
+def test_a_loaded_model_is_still_tuned(scope, force, dispatches, tmp_path):
+    force("fused")
+    compiled().save(tmp_path / "model.keras")
+    with scope():
+        fit(keras.saving.load_model(tmp_path / "model.keras"), *table(96))
+    assert all(recipe.fused for recipe, _ in dispatches)
+
+
+def test_a_generator_may_reuse_its_buffer(scope, force):
+    force("fused")
+    with scope():
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Identity()])
+        buffer = np.zeros((4, 1), "float32")
+
+        def batches():
+            for value in range(50):
+                # Keras itself holds on to the first two batches.
+                yield (np.full_like(buffer, value) if value < 2 or ON_TENSORFLOW else buffer,)
+                buffer[:] = value + 1
+
+        outputs = model.predict(batches(), verbose=0)
+    np.testing.assert_array_equal(outputs[:, 0], np.repeat(np.arange(50), 4))
+
+
+@pytest.mark.fresh_process
+def test_a_seeded_script_repeats_bit_for_bit_and_is_timed_only_once(tmp_path):
+    script = """
+        import hashlib, dist_facade as dist, keras, numpy as np
+        keras.utils.set_random_seed(1)
+        x = np.random.rand(32000, 8)
+        with dist.scope():
+            model = keras.Sequential(
+                [keras.layers.Dense(16, "tanh"), keras.layers.Dropout(0.2), keras.layers.Dense(1)]
+            )
+            model.compile("adam", "mse")
+            model.fit(x, x.sum(1), epochs=30, verbose=0)
+        print(hashlib.sha256(b"".join(w.tobytes() for w in model.get_weights())).hexdigest())
+    """
+    env = {"KERAS_DIST_CACHE_DIR": str(tmp_path)}
+    first = run_code(script, env=env)
+    (verdict,) = (tmp_path / "verdicts").iterdir()
+    stored = verdict.read_text()
+    assert run_code(script, env=env).stdout == first.stdout
+    assert verdict.read_text() == stored

@@ -1,0 +1,195 @@
+"""`nox` runs the tests; `nox -l` lists the longer sessions too."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nox
+
+nox.needs_version = ">=2025.2.9"
+nox.options.default_venv_backend = "uv"
+nox.options.reuse_venv = "yes"
+
+ROOT = Path(__file__).parent
+PACKAGES = {"jax": "dist-jax", "tensorflow": "dist-tf"}
+EXTRAS = {"jax": "jax", "tensorflow": "tf"}
+EXAMPLE = ROOT / "docs" / "examples" / "digits.py"
+# Each topology's pytest options. What does not depend on the topology runs on `cpu` alone.
+TOPOLOGIES = {
+    "cpu": ["--num-devices=1"],
+    "4cpu": ["--num-devices=4", "-m", "not fresh_process"],
+    "gpu": ["--device=gpu"],
+    "tpu": ["--device=tpu"],
+}
+ACCELERATOR_BUILDS = {
+    ("jax", "gpu"): "jax[cuda12]",
+    ("jax", "tpu"): "jax[tpu]",
+    ("tensorflow", "gpu"): "tensorflow[and-cuda]",
+}
+each_backend = nox.parametrize("backend", list(PACKAGES), ids=list(PACKAGES))
+
+
+def sync(session, *groups, backend=None, options=()):
+    """Installs locked versions: dist-common and the facade, one backend at most, and `groups`."""
+    packages = ["dist-facade", PACKAGES[backend]] if backend else ["dist-facade"]
+    session.run_install(
+        *["uv", "sync", "--frozen", "--quiet", f"--python={session.virtualenv.location}"],
+        *[f"--package={package}" for package in packages],
+        *[f"--group={group}" for group in groups],
+        *options,
+        env={"UV_PROJECT_ENVIRONMENT": session.virtualenv.location},
+    )
+    if backend:
+        session.env["KERAS_BACKEND"] = backend
+
+
+def assert_absent(session, *modules):
+    code = f"import importlib.util as u; assert not [m for m in {modules} if u.find_spec(m)]"
+    session.run("python", "-c", code)
+
+
+def use_hardware(session, backend, device):
+    """Skips where the hardware is absent, unless the session was asked for by name."""
+    code = "import dist_facade as d; h = d.detect().hardware; print(bool(h.gpus), bool(h.tpu))"
+    found = dict(zip(("gpu", "tpu"), session.run("python", "-c", code, silent=True).split()))  # noqa: B905
+    if found[device] != "True":
+        by_name = any(device in argument for argument in sys.argv[1:])
+        (session.error if by_name else session.skip)(f"this machine has no {device.upper()}")
+    sync(session, "integration", backend=backend)
+    if build := ACCELERATOR_BUILDS.get((backend, device)):
+        session.install(build)
+
+
+@nox.session
+def lint(session):
+    """ruff on all code, and strict mypy on the source."""
+    sync(session, "lint", backend="jax")
+    session.run("uv", "lock", "--check", "--quiet")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("mypy")
+
+
+@nox.session
+def common(session):
+    """dist-common and the facade, with no framework installed."""
+    sync(session, "unit")
+    assert_absent(session, "jax", "tensorflow")
+    session.run("pytest", "packages/dist-common", "packages/dist-facade", *session.posargs)
+
+
+@nox.session
+@nox.parametrize(
+    ("backend", "topology"),
+    [nox.param(b, t, id=f"{b}-{t}") for b in PACKAGES for t in TOPOLOGIES],
+)
+def tests(session, backend, topology):
+    """The integration suite on one backend and topology."""
+    if topology in ("gpu", "tpu"):
+        sync(session)
+        use_hardware(session, backend, topology)
+        workers = []
+    else:
+        sync(session, "integration", backend=backend)
+        workers = ["--numprocesses=auto", "--maxprocesses=4"]
+    assert_absent(session, *set(PACKAGES) - {backend})
+    if topology == "cpu" and not session.posargs:
+        session.run("pytest", f"packages/{PACKAGES[backend]}")
+    session.run("pytest", "integration_tests", *TOPOLOGIES[topology], *workers, *session.posargs)
+
+
+@nox.session(reuse_venv=False)
+@nox.parametrize(
+    ("backend", "installer", "source"),
+    [
+        nox.param(backend, installer, source, id=f"{backend}-{installer}-{source}")
+        for backend, installer, source in [
+            ("jax", "pip", "wheels"),
+            ("jax", "pip", "git"),
+            ("jax", "uv", "git"),
+            ("tensorflow", "uv", "wheels"),
+        ]
+    ],
+)
+def install(session, backend, installer, source):
+    """Installs as the README says, and runs the example outside the checkout."""
+    scratch = Path(session.create_tmp()).resolve()
+    names = ["dist-common", PACKAGES[backend], "dist-facade"]
+    if source == "wheels":
+        session.run("uv", "build", "--quiet", "--all-packages", "--wheel", f"--out-dir={scratch}")
+        wanted = [next(scratch.glob(f"{name.replace('-', '_')}-*.whl")) for name in names]
+    else:
+        # A repository of the working tree, so that uncommitted changes are tested too.
+        shutil.copytree(ROOT / "packages", scratch / "repository" / "packages")
+        shutil.copy(ROOT / "pyproject.toml", scratch / "repository")
+        git = ["git", "-C", scratch / "repository", "-c", "user.name=nox", "-c", "user.email=nox"]
+        for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message=Snapshot"]):
+            subprocess.run([*git, *command], check=True, capture_output=True)
+        url = f"git+file://localhost{scratch}/repository#subdirectory=packages"
+        wanted = [f"{name} @ {url}/{name}" for name in names]
+        if installer == "uv":
+            wanted = [f"dist-facade[{EXTRAS[backend]}] @ {url}/dist-facade"]
+    if installer == "pip":
+        session.install("pip")
+        session.run("python", "-m", "pip", "install", "-q", "--no-compile", *wanted, "scikit-learn")
+    else:
+        session.install(*map(str, wanted), "scikit-learn")
+    assert_absent(session, *set(PACKAGES) - {backend})
+    with session.chdir(scratch):
+        env = {"KERAS_BACKEND": None, "KERAS_DIST_CACHE_DIR": str(scratch)}
+        output = session.run("python", shutil.copy(EXAMPLE, scratch), env=env, silent=True)
+    if float(output.split("Held-out accuracy: ")[1].split("%")[0]) < 95:
+        session.error(output)
+
+
+@nox.session(default=False)
+@each_backend
+def example(session, backend):
+    """Trains a convnet on the digits."""
+    sync(session, "example", backend=backend)
+    session.run("python", EXAMPLE, *session.posargs)
+
+
+@nox.session(default=False)
+@each_backend
+def parity(session, backend):
+    """The parity suite on 1, 2, 3, 4 and 8 virtual devices."""
+    sync(session, "integration", backend=backend)
+    for count in (1, 2, 3, 4, 8):
+        options = ["-m", "parity", f"--num-devices={count}", "--numprocesses=auto"]
+        session.run("pytest", "integration_tests", *options, *session.posargs)
+
+
+@nox.session(default=False)
+@each_backend
+def sweep(session, backend):
+    """The long property test, and every built-in layer in 16 bits."""
+    sync(session, "integration", backend=backend)
+    options = ["--num-devices=8", "--examples=100", "--numprocesses=auto", *session.posargs]
+    tests = ["test_parity.py::test_any_model_rows_batch_size_and_device_count", "sweep_layers.py"]
+    session.run("pytest", *[f"integration_tests/{test}" for test in tests], *options)
+
+
+@nox.session(default=False, python="3.13")
+def newest(session):
+    """The suite on the newest JAX, which needs a newer Python than the oldest supported."""
+    sync(session, "integration", backend="jax")
+    session.install("--upgrade", "jax")
+    session.run("pytest", "integration_tests", "--num-devices=4", "--numprocesses=auto")
+
+
+@nox.session(default=False)
+@each_backend
+def bench(session, backend):
+    """The product against stock Keras, side by side."""
+    sync(session, backend=backend)
+    session.run("python", "-m", "integration_tests.benchmarks.speed", *session.posargs)
+
+
+@nox.session(default=False)
+@each_backend
+def parity_table(session, backend):
+    """Which ordinary programs stock Keras gets right on 4 devices, and which the product does."""
+    sync(session, backend=backend)
+    session.run("python", "-m", "integration_tests.benchmarks.parity_table")

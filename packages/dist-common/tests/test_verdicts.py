@@ -1,0 +1,42 @@
+import stat
+
+import pytest
+from dist_common import _verdicts
+from dist_common._verdicts import Verdict, can_remember, recall, remember
+
+FAST, SLOW = Verdict(1, True, 9.0), Verdict(0, True)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERAS_DIST_CACHE_DIR", str(tmp_path))
+    return tmp_path / "verdicts"
+
+
+def test_the_first_verdict_stands_and_is_private(folder):
+    assert recall("model", 2) is None
+    assert remember("model", 2, FAST) == remember("model", 2, SLOW) == recall("model", 2) == FAST
+    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+
+
+@pytest.mark.parametrize(
+    "damage", [b"", b"\xff\x00", b"[]", b'{"winner": 7, "complete": true, "speedup": 1}']
+)
+def test_a_damaged_verdict_is_made_again(damage, folder):
+    remember("model", 2, SLOW)
+    next(folder.iterdir()).write_bytes(damage)
+    assert recall("model", 2) is None
+    assert remember("model", 2, FAST) == recall("model", 2) == FAST
+
+
+def test_the_number_of_verdicts_is_bounded(folder, monkeypatch):
+    monkeypatch.setattr(_verdicts, "MAX_VERDICTS", 3)
+    for model in range(9):
+        remember(str(model), 2, FAST)
+    assert len(list(folder.iterdir())) == 3
+
+
+def test_an_unwritable_folder_is_reported(folder, caplog):
+    folder.write_text("in the way")
+    assert not can_remember()
+    assert "KERAS_DIST_CACHE_DIR" in caplog.text

@@ -1,0 +1,1 @@
+import dist_facade  # noqa: F401  Chooses the backend before Keras is imported.
