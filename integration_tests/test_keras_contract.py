@@ -44,6 +44,7 @@ def specimens():
         "metric": keras.metrics.MeanMetricWrapper(len),
         "adapter": _keras.Epochs(x=np.ones((2, 2))).data_adapter,
         "callback": keras.callbacks.TensorBoard(),
+        "backup": keras.callbacks.BackupAndRestore("unused"),
     }
     if ON_TENSORFLOW:
         import tensorflow as tf
@@ -51,6 +52,7 @@ def specimens():
         with tf.distribute.MirroredStrategy().scope():
             found |= {"value": tf.Variable(1.0), "old": variable.value}
         found["kind"] = tf.distribute.MirroredStrategy
+        found["extended"] = type(tf.distribute.MultiWorkerMirroredStrategy().extended)
     else:
         model._jax_state = None
     return found

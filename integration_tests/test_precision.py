@@ -39,6 +39,15 @@ def test_outputs_and_loss_stay_float32(policy, scope):
         assert model.predict(x, verbose=0).dtype == model.predict_on_batch(x).dtype == np.float32
 
 
+def test_preprocessing_stays_float32_unless_asked(scope):
+    with scope(precision="mixed_bfloat16"):
+        model = keras.Sequential(
+            [keras.Input((1,)), layers.Normalization(mean=2024, variance=1), layers.Identity()]
+        )
+        assert layers.Rescaling(2, dtype="mixed_bfloat16").compute_dtype == "bfloat16"
+    assert model.predict_on_batch(np.array([[2025.0]])) == 1
+
+
 def test_digits_end_within_a_point_of_float32(scope):
     digits = load_digits()
     order = np.random.default_rng(0).permutation(len(digits.data))

@@ -46,7 +46,7 @@ def test_each_device_gets_its_share_of_a_batch(extra_rows, scope, replicas, requ
     if request.config.getoption("shard") or request.config.getoption("device") == "tpu":
         pytest.skip("the compiler is free to lay out the activations there")
     rows = 24 * replicas + extra_rows
-    with scope(tune=False):
+    with scope(tune=False) as runtime:
         witness = Witness()
         fit(
             compiled(network(witness), jit_compile=not ON_TENSORFLOW),
@@ -54,7 +54,7 @@ def test_each_device_gets_its_share_of_a_batch(extra_rows, scope, replicas, requ
             batch_size=rows,
             epochs=1,
         )
-        counts = [count for seen in [list(witness.seen)] for _, count in seen]
+        counts = [count for seen in runtime.gather(list(witness.seen)) for _, count in seen]
     assert len(counts) == replicas
     assert sum(counts) == rows
     assert max(counts) == 24 + extra_rows

@@ -7,7 +7,7 @@ import textwrap
 
 import jax
 import pytest
-from dist_common import Gpu, Hardware, Process, Request, Tpu
+from dist_common import Cluster, Gpu, Hardware, Process, Request, Tpu
 from dist_jax._backend import JaxBackend
 
 T4 = Gpu("Tesla T4", "GPU-0", 16 << 30, (7, 5))
@@ -34,12 +34,14 @@ def test_memory_growth_comes_too_late_once_jax_runs(monkeypatch):
     monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE", raising=False)
     jax.devices()
     with pytest.raises(RuntimeError, match="already started"):
-        JaxBackend().start(Request(gpu_memory_growth=True), Hardware(8, 1 << 35, gpus=(T4,)))
+        JaxBackend().start(
+            Request(gpu_memory_growth=True), Hardware(8, 1 << 35, gpus=(T4,)), Cluster()
+        )
 
 
 def test_a_remote_tpu_is_refused():
     with pytest.raises(ValueError, match="Run the script on the TPU VM"):
-        JaxBackend().start(Request("tpu", tpu="pod-1"), Hardware(8, 1 << 35))
+        JaxBackend().start(Request("tpu", tpu="pod-1"), Hardware(8, 1 << 35), Cluster())
 
 
 @pytest.mark.parametrize(("kind", "policy"), [("gpu", "mixed_float16"), ("tpu", "mixed_bfloat16")])

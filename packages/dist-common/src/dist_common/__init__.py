@@ -4,27 +4,46 @@ Importing this package loads neither Keras nor a framework; `dist_common.trainin
 """
 
 from . import _helpers as helpers
-from ._contract import Backend, Block, Executor, Mode, Model, Recipe, Rows, Topology, Tree
+from ._contract import (
+    Backend,
+    Block,
+    Executor,
+    Mode,
+    Model,
+    Part,
+    Recipe,
+    Rows,
+    Topology,
+    Tree,
+    TunableExecutor,
+)
 from ._facts import Facts, detect
 from ._hardware import Gpu, Hardware, Tpu
 from ._log import logger
+from ._peers import check_same_layout, own_gpus
+from ._per_process import PerProcess
 from ._plan import Inventory, Layout, Plan, decide
 from ._process import Process
 from ._request import DEVICE_TYPES, Request, one_of
 from ._runtime import Runtime
+from .cluster import Cluster, Group
 
 __all__ = [
     "DEVICE_TYPES",
     "Backend",
     "Block",
+    "Cluster",
     "Executor",
     "Facts",
     "Gpu",
+    "Group",
     "Hardware",
     "Inventory",
     "Layout",
     "Mode",
     "Model",
+    "Part",
+    "PerProcess",
     "Plan",
     "Process",
     "Recipe",
@@ -34,9 +53,12 @@ __all__ = [
     "Topology",
     "Tpu",
     "Tree",
+    "TunableExecutor",
+    "check_same_layout",
     "decide",
     "detect",
     "helpers",
     "logger",
     "one_of",
+    "own_gpus",
 ]

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ._hardware import Hardware
 from ._plan import Inventory, Layout
 from ._request import Request
+from .cluster import Cluster, Group
 
 Mode: TypeAlias = Literal["train", "test", "predict"]
 Model: TypeAlias = Any
@@ -46,6 +47,13 @@ class Block:
     rows: Rows | None = None
 
 
+@dataclass(frozen=True)
+class Part:
+    """This process's rows of a global batch. Every other process has as many."""
+
+    batch: Tree
+
+
 class Executor(ABC):
     """Runs one model's own `train_step`, `test_step` or `predict_step` on global batches.
 
@@ -58,23 +66,11 @@ class Executor(ABC):
         """Readies the model for a call, before its callbacks start. `peek` reads a first batch."""
 
     @abstractmethod
-    def recipes(self, batch: Tree) -> list[Recipe]:
-        """The ways to run this batch: stock Keras's first, then the most promising."""
+    def stock_recipe(self) -> Recipe:
+        """How Keras itself would run one step."""
 
     @abstractmethod
-    def fingerprint(self, batch: Tree) -> str | None:
-        """Identifies the step's program. None if `rehearsal` could not undo its effects."""
-
-    @abstractmethod
-    def rehearsal(self, batch: Tree) -> AbstractContextManager[None]:
-        """Steps run inside leave no trace in the model."""
-
-    @abstractmethod
-    def run_batch(self, batch: Tree, recipe: Recipe) -> Any: ...
-
-    @abstractmethod
-    def run_block(self, block: Block, recipe: Recipe) -> Any:
-        """When predicting, the outputs are stacked like the block's batches, padding included."""
+    def run_batch(self, batch: Tree | Part, recipe: Recipe) -> Any: ...
 
     @abstractmethod
     def fetch(self, result: Any) -> Tree:
@@ -89,6 +85,26 @@ class Executor(ABC):
         """Makes the model's variables current."""
 
 
+class TunableExecutor(Executor):
+    """Has more than one way to run a step."""
+
+    @abstractmethod
+    def other_recipes(self, batch: Tree) -> list[Recipe]:
+        """Besides stock Keras's, the most promising first."""
+
+    @abstractmethod
+    def fingerprint(self, batch: Tree) -> str | None:
+        """Identifies the step's program. None if `rehearsal` could not undo its effects."""
+
+    @abstractmethod
+    def rehearsal(self, batch: Tree) -> AbstractContextManager[None]:
+        """Steps run inside leave no trace in the model."""
+
+    @abstractmethod
+    def run_block(self, block: Block, recipe: Recipe) -> Any:
+        """When predicting, the outputs are stacked like the block's batches, padding included."""
+
+
 class Topology(ABC):
     """A layout applied to real devices."""
 
@@ -96,6 +112,8 @@ class Topology(ABC):
     num_replicas: int
     #: This process's devices, as the framework's own objects.
     devices: Sequence[Any]
+    #: The processes that share the work.
+    group: Group
     #: Laid out by the user, so that a model stays here whatever scope it is used in.
     user_defined = False
 
@@ -104,8 +122,16 @@ class Topology(ABC):
         """Makes new variables on these devices. Yields what undoes `clear_session`'s wipe."""
 
     @abstractmethod
+    def make_default(self) -> None:
+        """Like a scope that never ends, as far as the framework allows that."""
+
+    @abstractmethod
     def place(self, model: Model) -> None:
         """Moves the model's variables here, its optimizers' and metrics' too."""
+
+    @abstractmethod
+    def spans_processes(self, variable: Any) -> bool:
+        """Whether reading the variable takes every process, as each holds only a part."""
 
     @abstractmethod
     def executor(self, model: Model, mode: Mode) -> Executor: ...
@@ -138,8 +164,12 @@ class Backend(ABC):
     version: str
 
     @abstractmethod
-    def start(self, request: Request, hardware: Hardware) -> Inventory:
-        """Applies the settings that only a framework not yet running takes, and counts devices."""
+    def start(self, request: Request, hardware: Hardware, cluster: Cluster) -> Inventory:
+        """Joins the cluster, applies the settings that need an idle framework, counts devices."""
+
+    @abstractmethod
+    def before_first_use(self, callback: Callable[[], object]) -> None:
+        """Calls back once, just before the framework would start by itself."""
 
     @abstractmethod
     def topology(self, layout: Layout) -> Topology: ...
@@ -158,6 +188,10 @@ class Backend(ABC):
     @abstractmethod
     def strategy(self, topology: Topology) -> Any | None:
         """The framework's strategy object, under whose scope models bind; None if it has none."""
+
+    @abstractmethod
+    def parameter_server_strategy(self, cluster: Cluster, partitioner: Any) -> Any:
+        """On the chief, the strategy; other tasks serve and never return. `...` is the default."""
 
     @abstractmethod
     def accelerator_handle(self, topology: Topology) -> Any: ...

@@ -1,11 +1,8 @@
 """The logic of the eight familiar helpers. The facade holds their signatures and manual."""
 
-import atexit
 import contextlib
 import dataclasses
 import os
-import shutil
-import tempfile
 from pathlib import Path
 from types import TracebackType
 from typing import Any, final
@@ -15,7 +12,9 @@ from ._precision import CPU_REASON
 from ._process import Process
 from ._request import Request
 from ._runtime import Runtime
+from ._scratch import scratch_folder
 from ._timing import Stopwatch
+from .cluster import detect_cluster, from_tasks
 
 MIRRORED_STRATEGY = "MirroredStrategy"
 MWMS_STRATEGY = "MultiWorkerMirroredStrategy"
@@ -87,12 +86,19 @@ def enable_mixed_precision(process: Process) -> None:
     logger.info("The dtype policy on the %s is %s: %s.", device_type.upper(), policy, reason)
 
 
-def get_strategy(process: Process, name: str, tpu: str) -> Any:
+def get_strategy(
+    process: Process, name: str, resolver: Any = None, partitioner: Any = ..., tpu: str = ""
+) -> Any:
     if name == TPU_STRATEGY:
         return strategy_of(process.runtime_for(Request("tpu", tpu=tpu)))
-    if name != MIRRORED_STRATEGY:
-        raise NotImplementedError(f"{name} needs several processes, which are not supported yet.")
-    request = Request(mirror_one_device=True)
+    cluster = None
+    if resolver is not None and (jobs := resolver.cluster_spec().as_dict()):
+        cluster = from_tasks(
+            "cluster_resolver", jobs, resolver.task_type or "", resolver.task_id or 0
+        )
+    if name == PS_STRATEGY:
+        return process.parameter_server_strategy(Request(cluster=cluster), partitioner)
+    request = Request(mirror_one_device=True, cluster=cluster, multi_worker=name == MWMS_STRATEGY)
     if process.hardware.tpu:
         request = dataclasses.replace(request, device="gpu" if process.hardware.gpus else "cpu")
     return strategy_of(process.runtime_for(request))
@@ -101,10 +107,8 @@ def get_strategy(process: Process, name: str, tpu: str) -> Any:
 def get_output_filepath(path: str | os.PathLike[str], strategy: Any) -> str | os.PathLike[str]:
     if _is_chief(strategy):
         return path
-    scratch = tempfile.mkdtemp(prefix="keras-dist-")
-    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     # The last part stays, because Keras goes by the file's extension.
-    return str(Path(scratch, Path(path).name))
+    return str(Path(scratch_folder(), Path(path).name))
 
 
 def _is_chief(strategy: Any) -> bool:
@@ -112,6 +116,6 @@ def _is_chief(strategy: Any) -> bool:
         return strategy.is_chief
     resolver = getattr(strategy, "cluster_resolver", None)
     if resolver is None or not resolver.task_type or not (jobs := resolver.cluster_spec().jobs):
-        return True
+        return detect_cluster().rank == 0
     leader = next(job for job in ("chief", "master", "worker") if job in jobs)
     return bool(resolver.task_type == leader and not resolver.task_id)

@@ -15,6 +15,8 @@ class Inventory:
     counts: Mapping[str, int]
     #: Per accelerator type, why the framework would not see one that exists, and the fix.
     obstacles: Mapping[str, str] = field(default_factory=dict)
+    #: How many processes train together.
+    world_size: int = 1
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Layout:
     shard: bool = False
     #: Whether the framework's distribution object is needed.
     distributed: bool = False
+    multi_worker: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,8 +59,11 @@ def decide(request: Request, hardware: Hardware, inventory: Inventory) -> Plan:
     policy = request.precision
     if policy == "auto":
         policy = automatic_policy(device_type, hardware.gpus[:num_devices])
-    distributed = num_devices > 1 or device_type == "tpu" or request.mirror_one_device
-    layout = Layout(device_type, num_devices, request.shard, distributed)
+    multi_worker = request.multi_worker or inventory.world_size > 1
+    distributed = (
+        num_devices > 1 or device_type == "tpu" or request.mirror_one_device or multi_worker
+    )
+    layout = Layout(device_type, num_devices, request.shard, distributed, multi_worker)
     return Plan(layout, policy, request.tune, tuple(notices))
 
 

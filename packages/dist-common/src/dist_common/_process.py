@@ -1,7 +1,8 @@
 """This process's runtimes: detect, decide and apply, once per distinct plan."""
 
 import dataclasses
-from typing import final
+from collections.abc import Mapping
+from typing import Any, final
 
 from ._contract import Backend, Topology
 from ._hardware import Hardware, detect_hardware
@@ -9,6 +10,7 @@ from ._log import logger
 from ._plan import Layout, Plan, decide
 from ._request import Request
 from ._runtime import Runtime, open_scope
+from .cluster import detect_cluster
 
 
 @final
@@ -20,9 +22,50 @@ class Process:
         self._runtimes: dict[tuple[Plan, Topology], Runtime] = {}
         self._latest: Runtime | None = None
         self._said: set[str] = set()
+        self._launch_options: Mapping[str, Any] | None = None
+        self._launched: Runtime | None = None
+        self._starting = False
+
+    def bind_everything(self, options: Mapping[str, Any]) -> None:
+        """For the launcher: from now on the whole program is in a scope with these options.
+
+        The scope opens at the last moment, so that the script can still configure the framework
+        or open a scope of its own.
+        """
+        self._launch_options = options
+        self._hook_keras()
+        self.backend.before_first_use(self._launched_runtime)
+
+    def _launched_runtime(self) -> Runtime | None:
+        if self._launch_options is not None and self._launched is None and not self._starting:
+            self._launched = self._latest or self.runtime_for(Request())
+            self.restore_global_state()
+        return self._launched
+
+    def restore_global_state(self) -> None:
+        """Sets what a scope keeps in Keras's global state, which `clear_session` wipes."""
+        if scope := open_scope.get():
+            for restore in scope.restorers:
+                restore()
+        elif self._launched:
+            from .training import set_policy
+
+            self._launched.topology.make_default()
+            set_policy(self._launched.plan.policy)
+
+    def _with_launch_options(self, request: Request) -> Request:
+        default, options = Request(), self._launch_options or {}
+        for name, value in options.items():
+            if getattr(request, name) not in (getattr(default, name), value):
+                raise ValueError(
+                    f"The script asks for {name}={getattr(request, name)!r}, but it was launched "
+                    f"with {value!r}. Remove one of the two."
+                )
+        return dataclasses.replace(request, **options)
 
     def plan(self, request: Request) -> Plan:
-        plan = decide(request, self.hardware, self.backend.start(request, self.hardware))
+        cluster = request.cluster or detect_cluster()
+        plan = decide(request, self.hardware, self.backend.start(request, self.hardware, cluster))
         for notice in plan.notices:
             if notice not in self._said:
                 self._said.add(notice)
@@ -30,6 +73,13 @@ class Process:
         return plan
 
     def runtime_for(self, request: Request) -> Runtime:
+        self._starting = True
+        try:
+            return self._runtime_for(self._with_launch_options(request))
+        finally:
+            self._starting = False
+
+    def _runtime_for(self, request: Request) -> Runtime:
         if scope := open_scope.get():
             return self._nested(request, scope.runtime)
         plan = self.plan(request)
@@ -50,7 +100,7 @@ class Process:
     def ambient(self) -> Runtime | None:
         """The runtime that a model binds to at this point of the program, if any."""
         scope = open_scope.get()
-        runtime = scope.runtime if scope else None
+        runtime = scope.runtime if scope else self._launched_runtime()
         topology = self.backend.native_topology(adopt=runtime is not None)
         if topology is None or (runtime and runtime.topology is topology):
             return runtime
@@ -62,10 +112,20 @@ class Process:
         self.backend.adopt(strategy)
         self._hook_keras()
 
+    def parameter_server_strategy(self, request: Request, partitioner: object) -> Any:
+        self._starting = True
+        try:
+            cluster = request.cluster or detect_cluster()
+            strategy = self.backend.parameter_server_strategy(cluster, partitioner)
+        finally:
+            self._starting = False
+        self.runtime_for(request)
+        return strategy
+
     def _hook_keras(self) -> None:
         from .training import install  # Imports Keras, which detection must not.
 
-        install(self.ambient)
+        install(self)
 
     def _nested(self, request: Request, outer: Runtime) -> Runtime:
         """Options that an inner scope leaves at their defaults are the outer scope's."""
@@ -82,7 +142,10 @@ class Process:
             layout.num_devices,
         ):
             inherited = dataclasses.replace(
-                inherited, num_devices=layout.num_devices, mirror_one_device=layout.distributed
+                inherited,
+                num_devices=layout.num_devices,
+                mirror_one_device=layout.distributed,
+                multi_worker=layout.multi_worker,
             )
         plan = self.plan(inherited)
         return outer if plan == outer.plan else self._apply(plan)

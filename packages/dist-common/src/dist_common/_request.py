@@ -5,6 +5,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+from .cluster import Cluster
+
 DEVICE_TYPES = ("cpu", "gpu", "tpu")
 PRECISIONS = (
     "auto",
@@ -16,6 +18,8 @@ PRECISIONS = (
     "mixed_bfloat16",
 )
 MAX_DEVICES = 256
+DEFAULT_TIMEOUT = 300.0
+MAX_TIMEOUT = 7 * 24 * 3600
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,12 @@ class Request:
     tpu: str = ""
     #: Use the framework's distribution object even on one device, as the helpers promise.
     mirror_one_device: bool = False
+    #: Seconds for which a rank may be absent or silent.
+    timeout: float = DEFAULT_TIMEOUT
+    #: Given by the user, in place of the detected one.
+    cluster: Cluster | None = None
+    #: Use the multi-worker strategy even in a single process.
+    multi_worker: bool = False
 
     def __post_init__(self) -> None:
         normalised: dict[str, object] = {
@@ -44,6 +54,10 @@ class Request:
                 raise ValueError(
                     f"{name}={getattr(self, name)!r} is no boolean. Pass True or False."
                 )
+        if not isinstance(self.timeout, int | float) or not 1 <= self.timeout <= MAX_TIMEOUT:
+            raise ValueError(
+                f"timeout={self.timeout!r} is out of range. Pass 1 to {MAX_TIMEOUT} seconds."
+            )
         for name, value in normalised.items():
             object.__setattr__(self, name, value)
 

@@ -35,11 +35,11 @@ class Runtime:
 
     @property
     def rank(self) -> int:
-        return 0
+        return self.topology.group.rank
 
     @property
     def world_size(self) -> int:
-        return 1
+        return self.topology.group.size
 
     @property
     def is_chief(self) -> bool:
@@ -49,6 +49,27 @@ class Runtime:
         """Prints on the chief only."""
         if self.is_chief:
             print(*values, **options)
+
+    def barrier(self) -> None:
+        """Returns when every rank has called it."""
+        self.topology.group.barrier()
+
+    def broadcast(self, value: T) -> T:
+        """The chief's value, on every rank. It must be picklable."""
+        return self.topology.group.broadcast(value)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order, on every rank. It must be picklable."""
+        return self.topology.group.gather(value)
+
+    @contextlib.contextmanager
+    def chief_first(self) -> Iterator[None]:
+        """The chief runs the block, to download or preprocess, and then the other ranks do."""
+        if not self.is_chief:
+            self.topology.group.barrier("chief_first")
+        yield
+        if self.is_chief:
+            self.topology.group.barrier("chief_first")
 
     @contextlib.contextmanager
     def scope(self) -> Iterator["Runtime"]:
@@ -74,6 +95,8 @@ class Runtime:
     def __str__(self) -> str:
         plan, count = self.plan, self.num_replicas_in_sync
         parts = [f"{self.backend} on {count} {self.device_type.upper()}{'s' * (count > 1)}"]
+        if self.world_size > 1:
+            parts[0] += f" in {self.world_size} processes"
         parts += ["sharded"] * plan.layout.shard + ["untuned"] * (not plan.tune)
         return ", ".join([*parts, plan.policy] if plan.policy else parts)
 

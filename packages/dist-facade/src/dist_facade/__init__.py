@@ -17,7 +17,7 @@ from ._backend import export_backend
 if TYPE_CHECKING:
     from dist_common import Facts, Runtime
 
-    from ._api import detect, prepare, runtime, scope
+    from ._api import detect, per_process, prepare, runtime, scope
     from ._familiar import (
         MIRRORED_STRATEGY,
         MWMS_STRATEGY,
@@ -48,6 +48,7 @@ __all__ = [
     "get_distribution_scope",
     "get_output_filepath",
     "get_strategy",
+    "per_process",
     "prepare",
     "runtime",
     "scope",

@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 from typing import TypeVar
 
 import dist_common
-from dist_common import Facts, Request, Runtime
+from dist_common import Facts, PerProcess, Request, Runtime
 
 from ._backend import process
 
@@ -19,6 +19,7 @@ def scope(
     tune: bool = True,
     shard: bool = False,
     gpu_memory_growth: bool = False,
+    timeout: float = Request.timeout,
 ) -> AbstractContextManager[Runtime]:
     """Runs the models that are built, loaded or compiled inside on the best hardware here.
 
@@ -33,8 +34,11 @@ def scope(
         tune: Whether to time faster ways of running each step, and use the winner.
         shard: Spread weights and optimizer state over the devices (JAX only).
         gpu_memory_growth: Take GPU memory as it is needed, instead of all at the start.
+        timeout: Seconds for which another rank may be absent or silent before the job ends.
     """
-    request = Request(device, num_devices, precision, tune, shard, gpu_memory_growth)
+    request = Request(
+        device, num_devices, precision, tune, shard, gpu_memory_growth, timeout=timeout
+    )
     return process().runtime_for(request).scope()
 
 
@@ -52,6 +56,11 @@ def prepare(model: ModelT) -> ModelT:
     return model
 
 
+def per_process(data: object) -> PerProcess:
+    """Declares that each process reads its own part of the data. All other input is global."""
+    return PerProcess(data)
+
+
 def detect() -> Facts:
-    """Frozen facts about this machine, found without a framework or the network."""
+    """Frozen facts about this machine and its cluster, found without a framework or the network."""
     return dist_common.detect()

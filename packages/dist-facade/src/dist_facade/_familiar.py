@@ -77,12 +77,17 @@ def get_strategy(
     variable_partitioner: Any = ...,
     tpu: str = "",
 ) -> Any:
-    """The `tf.distribute` strategy of that name, or on JAX the equivalent runtime."""
+    """The `tf.distribute` strategy of that name, or on JAX the equivalent runtime.
+
+    `cluster_resolver` defaults to the detected cluster, such as `TF_CONFIG`'s. By default large
+    variables are partitioned over all ps tasks; `variable_partitioner=None` turns that off.
+    Worker and ps tasks of a parameter-server cluster serve inside this call, and never return.
+    """
     if strategy is None:
         return None
     names = (MIRRORED_STRATEGY, MWMS_STRATEGY, PS_STRATEGY, TPU_STRATEGY)
     name = one_of("strategy", strategy, names)
-    return helpers.get_strategy(process(), name, tpu)
+    return helpers.get_strategy(process(), name, cluster_resolver, variable_partitioner, tpu)
 
 
 def strategy_scope(strategy: Any) -> AbstractContextManager[Any]:

@@ -3,15 +3,33 @@
 import contextlib
 import importlib.metadata
 import os
+from collections.abc import Callable
 from typing import Any, final
 
 import jax
 import keras
-from dist_common import DEVICE_TYPES, Backend, Hardware, Inventory, Layout, Request, Topology
+from dist_common import (
+    DEVICE_TYPES,
+    Backend,
+    Cluster,
+    Group,
+    Hardware,
+    Inventory,
+    Layout,
+    Request,
+    Topology,
+)
+from dist_common.training import hook_once
 
 from . import _keras
+from ._cluster import join
 from ._distributions import OwnDistribution
 from ._topology import JaxTopology, topology_for, topology_of
+
+_NO_PARAMETER_SERVERS = (
+    "Parameter servers were requested, but JAX has none. Use scope(shard=True) to spread a large "
+    "model over the workers, or KERAS_BACKEND=tensorflow."
+)
 
 
 @final
@@ -21,8 +39,11 @@ class JaxBackend(Backend):
 
     def __init__(self) -> None:
         self._adopted: dict[Any, JaxTopology] = {}
+        self._group: Group | None = None
 
-    def start(self, request: Request, hardware: Hardware) -> Inventory:
+    def start(self, request: Request, hardware: Hardware, cluster: Cluster) -> Inventory:
+        if cluster.has_parameter_servers:
+            raise ValueError(_NO_PARAMETER_SERVERS)
         if request.tpu not in ("", "local"):
             raise ValueError(
                 f"tpu={request.tpu!r} names a remote TPU, but JAX only drives the chips of the "
@@ -34,6 +55,8 @@ class JaxBackend(Backend):
             # Refused once JAX runs. The plan then finds too few devices and explains.
             with contextlib.suppress(RuntimeError):
                 jax.config.update("jax_num_cpu_devices", request.num_devices)
+        if self._group is None:
+            self._group = join(cluster, request, hardware)
         jax.devices()  # A broken plugin raises here with its cause, instead of counting as absent.
         counts, obstacles = {}, {}
         for kind in DEVICE_TYPES:
@@ -42,17 +65,20 @@ class JaxBackend(Backend):
             except RuntimeError as error:
                 if kind == hardware.preferred_device_type or (kind == "gpu" and hardware.gpus):
                     obstacles[kind] = _obstacle(kind, hardware, error)
-        return Inventory(counts, obstacles)
+        return Inventory(counts, obstacles, self._group.size)
+
+    def before_first_use(self, callback: Callable[[], object]) -> None:
+        hook_once(*_keras.JAX_START, callback)
 
     def topology(self, layout: Layout) -> Topology:
-        return topology_for(layout)
+        return topology_for(layout, self._group or Group())
 
     def native_topology(self, adopt: bool) -> Topology | None:
         distribution = keras.distribution.distribution()
         if not adopt or distribution is None or isinstance(distribution, OwnDistribution):
             return None
         if distribution not in self._adopted:
-            self._adopted[distribution] = topology_of(distribution)
+            self._adopted[distribution] = topology_of(distribution, self._group or Group())
         return self._adopted[distribution]
 
     def adopt(self, strategy: Any) -> None:
@@ -60,6 +86,9 @@ class JaxBackend(Backend):
 
     def strategy(self, topology: Topology) -> None:
         return None
+
+    def parameter_server_strategy(self, cluster: Cluster, partitioner: Any) -> Any:
+        raise ValueError(_NO_PARAMETER_SERVERS)
 
     def accelerator_handle(self, topology: Topology) -> list[Any]:
         return [] if topology.layout.device_type == "cpu" else list(topology.devices)

@@ -10,16 +10,17 @@ import jax.extend
 import jax.numpy as jnp
 import keras
 import numpy as np
-from dist_common import Block, Executor, Mode, Model, Recipe, Topology, Tree
+from dist_common import Block, Mode, Model, Part, Recipe, Topology, Tree, TunableExecutor
 from dist_common.training import MAX_REHEARSAL_BYTES, state_bytes
 
 from . import _keras
 from ._keras import State
 from ._sharding import DataSharding
+from ._transfers import to_host
 
 
 @final
-class JaxExecutor(Executor):
+class JaxExecutor(TunableExecutor):
     def __init__(
         self, model: Model, mode: Mode, topology: Topology, sharding: DataSharding
     ) -> None:
@@ -80,10 +81,11 @@ class JaxExecutor(Executor):
         empty = jax.tree.map(lambda s: jnp.zeros(stacked + s.shape, s.dtype), shapes)
         return jax.lax.fori_loop(0, count, advance, (empty, state))
 
-    def recipes(self, batch: Tree) -> list[Recipe]:
-        if self._model.run_eagerly or not self._model.jit_compile:
-            return [Recipe(fused=False, xla=False)]
-        return [Recipe(fused=False, xla=True), Recipe(fused=True, xla=True)]
+    def stock_recipe(self) -> Recipe:
+        return Recipe(fused=False, xla=self._model.jit_compile and not self._model.run_eagerly)
+
+    def other_recipes(self, batch: Tree) -> list[Recipe]:
+        return [Recipe(fused=True, xla=True)] if self.stock_recipe().xla else []
 
     def fingerprint(self, batch: Tree) -> str | None:
         if state_bytes(keras.tree.flatten(self._variables)) > MAX_REHEARSAL_BYTES:
@@ -101,7 +103,7 @@ class JaxExecutor(Executor):
         finally:
             _keras.hold_state(self._model, self._mode, saved)
 
-    def run_batch(self, batch: Tree, recipe: Recipe) -> Any:
+    def run_batch(self, batch: Tree | Part, recipe: Recipe) -> Any:
         if recipe.xla:
             return self._run(self._one, self._send(batch))
         return self._run(self._step, jax.tree.map(jnp.asarray, self._send(batch)))
@@ -112,6 +114,8 @@ class JaxExecutor(Executor):
         return self._run(self._many, block.data, self._send(block.rows, 1), block.count)
 
     def _send(self, tree: Tree, row_axis: int = 0) -> Tree:
+        if isinstance(tree, Part):
+            return self._sharding.send_part(_keras.keep_64_bits(tree.batch))
         return self._sharding.send(_keras.keep_64_bits(tree), row_axis)
 
     def _state(self) -> State:
@@ -133,7 +137,7 @@ class JaxExecutor(Executor):
         return result
 
     def fetch(self, result: Any) -> Tree:
-        return jax.device_get(result)
+        return jax.tree.map(to_host, result)
 
     def concatenate(self, parts: Sequence[Any]) -> Any:
         # A scalar output has no rows to join: one batch gives it as it is, several a vector.

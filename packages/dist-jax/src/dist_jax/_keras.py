@@ -4,6 +4,7 @@ integration_tests/test_keras_contract.py reads this file and names what a releas
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -12,8 +13,11 @@ import jax
 import keras
 from dist_common import Mode, Model, Tree
 from dist_common.training import hook, layers_of
-from jax._src import xla_bridge
-from keras.src.backend.jax import rnn, trainer
+from jax._src import distributed, xla_bridge
+from jaxlib import _jax
+from keras.src.backend.jax import distribution_lib, rnn, trainer
+
+from ._transfers import put, to_host
 
 State = tuple[list[Any], ...]
 
@@ -29,6 +33,19 @@ _PARTS = {
 }
 keep_64_bits: Callable[[Tree], Tree] = trainer._keep_64bit_dtypes
 jax_has_started: Callable[[], bool] = xla_bridge.backends_are_initialized
+JAX_START = xla_bridge, "backends"
+PLACE_VALUE = distribution_lib, "distribute_tensor"
+
+
+def coordinator_address() -> str | None:
+    return distributed.global_state.coordinator_address
+
+
+def bind_cpu_collectives(host: str) -> None:
+    """Left alone, Gloo listens wherever the host's name resolves, reachable or not."""
+    _jax.make_gloo_tcp_collectives = functools.partial(
+        _jax.make_gloo_tcp_collectives, hostname=host
+    )
 
 
 def needs_building(model: Model, mode: Mode) -> bool:
@@ -91,13 +108,13 @@ def lay_out(variable: Any, distribution: Any | None) -> None:
     if distribution is None:
         if layout is not None:
             variable._layout = None
-            variable._value = jax.device_put(jax.device_get(variable._value))
+            variable._value = jax.device_put(to_host(variable._value))
         return
     if layout is None or layout.device_mesh is not distribution.device_mesh:
         variable._layout = None
         variable._layout = distribution.get_variable_layout(variable)
     if variable._value is not None and variable._value.sharding != sharding_of(variable):
-        variable._value = jax.device_put(variable._value, sharding_of(variable))
+        variable._value = put(variable._value, sharding_of(variable))
 
 
 def sharding_of(variable: Any) -> Any:

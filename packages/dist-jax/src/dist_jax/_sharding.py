@@ -7,6 +7,8 @@ import numpy as np
 from dist_common import Tree
 from jax.sharding import NamedSharding, PartitionSpec
 
+from ._transfers import put
+
 
 @final
 class DataSharding:
@@ -19,19 +21,29 @@ class DataSharding:
             self.replicated = NamedSharding(self._mesh, PartitionSpec())
 
     def replicate(self, tree: Tree) -> Tree:
-        return jax.device_put(tree, self.replicated)
+        if self.replicated is None:
+            return jax.device_put(tree)
+        return jax.tree.map(lambda array: put(array, self.replicated), tree)
+
+    def send_part(self, batch: Tree) -> Tree:
+        """The global batch of which this process has only its own rows."""
+        rows = self._by_rows(0)
+        return jax.tree.map(
+            lambda a: jax.make_array_from_process_local_data(rows, np.asarray(a)), batch
+        )
 
     def send(self, tree: Tree, row_axis: int = 0) -> Tree:
         """An array that does not divide evenly goes whole to every device, for `split` to cut."""
         if self.replicated is None:
             return tree
 
-        def sharding(array: Any) -> NamedSharding | None:
+        def send_one(array: Any) -> Any:
             dense = isinstance(array, np.ndarray | jax.Array) and array.ndim > row_axis
-            even = dense and array.shape[row_axis] % self._mesh.shape[self._axis] == 0
-            return self._by_rows(row_axis) if even else self.replicated
+            if dense and array.shape[row_axis] % self._mesh.shape[self._axis] == 0:
+                return put(array, self._by_rows(row_axis))
+            return self.replicate(array)
 
-        return jax.device_put(tree, jax.tree.map(sharding, tree, is_leaf=_is_sparse))
+        return jax.tree.map(send_one, tree, is_leaf=_is_sparse)
 
     def split(self, batch: Tree) -> Tree:
         """Inside a compiled step XLA splits any row count, and masks what it pads."""

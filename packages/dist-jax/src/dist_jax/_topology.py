@@ -1,41 +1,67 @@
 """Devices, and the placing of state and data on them."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, final
 
 import jax
 import keras
 import numpy as np
-from dist_common import Executor, Layout, Mode, Model, Rows, Topology, Tree
+from dist_common import (
+    Executor,
+    Group,
+    Layout,
+    Mode,
+    Model,
+    Rows,
+    Topology,
+    Tree,
+    check_same_layout,
+)
 from dist_common.training import variables_of
 
 from . import _keras
+from ._cluster import connect_processes
 from ._distributions import OwnDistribution
 from ._executor import JaxExecutor
 from ._sharding import DataSharding
+from ._transfers import is_readable
 
 
-def topology_for(layout: Layout) -> "JaxTopology":
+def topology_for(layout: Layout, group: Group) -> "JaxTopology":
     devices = jax.local_devices(backend=layout.device_type)[: layout.num_devices]
     # On JAX's default device alone, arrays need no layout at all.
-    plain = not layout.distributed and devices == jax.local_devices()[:1]
-    return JaxTopology(layout, devices, None if plain else OwnDistribution(devices, layout.shard))
+    if not layout.distributed and devices == jax.local_devices()[:1]:
+        return JaxTopology(layout, devices, None, group)
+    check_same_layout(layout, group)
+    by_id = {device.id: device for device in jax.devices(layout.device_type)}
+    ids = group.gather([device.id for device in devices], "the opening of a scope")
+    everyones = (
+        [by_id[device_id] for own in ids for device_id in own] if group.size > 1 else devices
+    )
+    distribution = OwnDistribution(everyones, layout.shard)
+    if group.size > 1:
+        connect_processes(distribution, group)
+    return JaxTopology(layout, devices, distribution, group)
 
 
-def topology_of(distribution: Any) -> "JaxTopology":
+def topology_of(distribution: Any, group: Group) -> "JaxTopology":
     """For a distribution that the user made, such as a `ModelParallel`."""
     devices = distribution.device_mesh.backend_mesh.local_devices
     layout = Layout(devices[0].platform, len(devices), distributed=True)
-    topology = JaxTopology(layout, devices, distribution)
+    if group.size > 1:
+        connect_processes(distribution, group)
+    topology = JaxTopology(layout, devices, distribution, group)
     topology.user_defined = True
     return topology
 
 
 @final
 class JaxTopology(Topology):
-    def __init__(self, layout: Layout, devices: Sequence[Any], distribution: Any | None) -> None:
+    def __init__(
+        self, layout: Layout, devices: Sequence[Any], distribution: Any | None, group: Group
+    ) -> None:
+        self.group = group
         self.layout = layout
         self.devices = devices
         self.num_replicas = distribution.num_model_replicas if distribution else 1
@@ -45,12 +71,17 @@ class JaxTopology(Topology):
     @contextlib.contextmanager
     def scope(self) -> Iterator[Callable[[], None]]:
         outer = keras.distribution.distribution()
-        activate = functools.partial(keras.distribution.set_distribution, self._distribution)
-        activate()
+        self.make_default()
         try:
-            yield activate
+            yield self.make_default
         finally:
             keras.distribution.set_distribution(outer)
+
+    def make_default(self) -> None:
+        keras.distribution.set_distribution(self._distribution)
+
+    def spans_processes(self, variable: Any) -> bool:
+        return not is_readable(variable.value)
 
     def place(self, model: Model) -> None:
         _keras.sync(model)

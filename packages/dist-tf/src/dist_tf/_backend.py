@@ -2,13 +2,17 @@
 
 import contextlib
 import os
+from collections.abc import Callable
 from typing import Any, final
 
 import tensorflow as tf
-from dist_common import Backend, Hardware, Inventory, Layout, Request, Topology
+from dist_common import Backend, Cluster, Group, Hardware, Inventory, Layout, Request, Topology
+from dist_common.training import hook_once
 
 from . import _keras, _parity
+from ._parameter_servers import ServerTopology, connect_or_serve
 from ._topology import TfTopology
+from ._workers import Workers
 
 _NO_SHARDING = (
     "shard=True was requested, but TensorFlow's strategies keep a whole model on every device. "
@@ -27,9 +31,11 @@ class TfBackend(Backend):
         self._default: TfTopology | None = None
         self._tpu_resolver: Any = None
         self._tpu_obstacle: str | None = None
+        self._workers: Workers | None = None
+        self._servers: ServerTopology | None = None
         _parity.install()
 
-    def start(self, request: Request, hardware: Hardware) -> Inventory:
+    def start(self, request: Request, hardware: Hardware, cluster: Cluster) -> Inventory:
         if request.shard:
             raise ValueError(_NO_SHARDING)
         if request.gpu_memory_growth:
@@ -41,15 +47,30 @@ class TfBackend(Backend):
                     tf.config.list_physical_devices("CPU")[0],
                     [tf.config.LogicalDeviceConfiguration()] * request.num_devices,
                 )
+        if cluster.has_parameter_servers and self._servers is None:
+            self.parameter_server_strategy(cluster, ...)
+        if self._servers is not None:
+            return Inventory({self._servers.layout.device_type: 1})
         if request.device in ("auto", "tpu") and self._tpu_resolver is None:
             self._start_tpu(request.tpu.strip() or _named_tpu(), hardware)
+        if cluster.world_size > 1 and self._workers is None:
+            if tf.distribute.has_strategy():
+                self.adopt(tf.distribute.get_strategy())
+            self._workers = self._workers or Workers.meet(cluster, request, hardware)
         counts = {"cpu": _count("CPU"), "gpu": _count("GPU")}
         obstacles = {"tpu": self._tpu_obstacle or "TensorFlow finds no core on it"}
         if self._tpu_resolver is not None:
             counts["tpu"] = len(tf.config.list_logical_devices("TPU"))
         if hardware.gpus and not counts["gpu"]:
             obstacles["gpu"] = _gpu_obstacle(hardware)
-        return Inventory(counts, obstacles)
+        return Inventory(counts, obstacles, self._workers.group.size if self._workers else 1)
+
+    def before_first_use(self, callback: Callable[[], object]) -> None:
+        def outside_any_graph() -> None:
+            with tf.init_scope():
+                callback()
+
+        hook_once(*_keras.TF_START, outside_any_graph)
 
     def _start_tpu(self, name: str, hardware: Hardware) -> None:
         remote = name not in ("", "local")
@@ -73,6 +94,12 @@ class TfBackend(Backend):
             self._tpu_resolver = resolver
 
     def topology(self, layout: Layout) -> Topology:
+        if self._servers is not None:
+            return self._servers
+        if layout.multi_worker and layout.device_type != "tpu":
+            workers = self._workers or Workers.alone()
+            strategy = workers.strategy(layout)
+            return self._register(layout, list(strategy.extended.worker_devices), strategy)
         devices = _logical_devices(layout.device_type.upper())
         if layout.device_type == "tpu":
             if layout.num_devices != len(devices):
@@ -83,15 +110,21 @@ class TfBackend(Backend):
             return self._register(layout, devices, tf.distribute.TPUStrategy(self._tpu_resolver))
         devices = devices[: layout.num_devices]
         if not layout.distributed:
-            return TfTopology(layout, devices, None)
+            return TfTopology(layout, devices, None, Group())
         # After any failed step, TensorFlow's collectives stay broken; the CPU needs none.
         reduction = tf.distribute.ReductionToOneDevice() if layout.device_type == "cpu" else None
-        with _keras.unused_collective_keys():
+        with _keras.unused_collective_keys(tf.distribute.MirroredStrategy):
             strategy = tf.distribute.MirroredStrategy(devices, cross_device_ops=reduction)
         return self._register(layout, devices, strategy)
 
     def _register(self, layout: Layout, devices: list[str], strategy: Any) -> TfTopology:
-        self._topologies[strategy] = TfTopology(layout, devices, strategy)
+        group = self._workers.group if self._workers else Group()
+        if group.size > 1 and not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
+            raise RuntimeError(
+                f"The job has {group.size} processes, but a {type(strategy).__name__} spans only "
+                "one. Use dist.scope() or dist.get_strategy in its place, or run one process."
+            )
+        self._topologies[strategy] = TfTopology(layout, devices, strategy, group)
         return self._topologies[strategy]
 
     def native_topology(self, adopt: bool) -> Topology | None:
@@ -104,11 +137,14 @@ class TfBackend(Backend):
     def adopt(self, strategy: Any) -> None:
         synchronous = (
             tf.distribute.MirroredStrategy,
+            tf.distribute.MultiWorkerMirroredStrategy,
             tf.distribute.OneDeviceStrategy,
             tf.distribute.TPUStrategy,
         )
         if isinstance(strategy, synchronous) and strategy not in self._topologies:
             devices = list(strategy.extended.worker_devices)
+            if self._workers is None and isinstance(strategy, synchronous[1]):
+                self._workers = Workers.adopt(strategy)
             device_type = tf.DeviceSpec.from_string(devices[0]).device_type.lower()
             self._register(Layout(device_type, len(devices), distributed=True), devices, strategy)
 
@@ -117,6 +153,13 @@ class TfBackend(Backend):
         if topology.strategy is None:
             self._default = topology
         return topology.strategy or tf.distribute.get_strategy()
+
+    def parameter_server_strategy(self, cluster: Cluster, partitioner: Any) -> Any:
+        if self._servers is None:
+            self._servers = ServerTopology(connect_or_serve(cluster))
+            self._topologies[self._servers.strategy] = self._servers
+        self._servers.partition_with(partitioner)
+        return self._servers.strategy
 
     def accelerator_handle(self, topology: Topology) -> Any:
         if topology.layout.device_type == "tpu":

@@ -9,7 +9,7 @@ from typing import Any, final
 import keras
 import numpy as np
 import tensorflow as tf
-from dist_common import Block, Executor, Mode, Model, Recipe, Topology, Tree
+from dist_common import Block, Mode, Model, Part, Recipe, Topology, Tree, TunableExecutor
 from dist_common.training import (
     MAX_REHEARSAL_BYTES,
     arrays_in,
@@ -22,13 +22,14 @@ from dist_common.training import (
 
 from . import _graphs, _keras
 from ._steps import Step
+from ._tensors import as_tensors, concatenate, to_numpy
 
 # TensorFlow calls block, so blocks run here while the caller's thread reads the next batches.
 _worker = ThreadPoolExecutor(1, thread_name_prefix="keras-dist-step")
 
 
 @final
-class TfExecutor(Executor):
+class TfExecutor(TunableExecutor):
     def __init__(self, model: Model, mode: Mode, topology: Topology, step: Step) -> None:
         self._model = model
         self._mode: Mode = mode
@@ -50,18 +51,18 @@ class TfExecutor(Executor):
         if any(_keras.tf_variable(variable) is not value for variable, value in self._captured):
             self._forget()
 
-    def _function(self, batch: Tree, xla: bool) -> Any:
+    def _function(self, batch: Tree, xla: bool, part: bool = False) -> Any:
         """The traced step for this batch's shapes."""
-        key = signature(batch), xla
+        key = signature(batch), xla, part
         if key not in self._functions:
-            specs = map_arrays(tf.type_spec_from_value, _tensors(batch))
+            specs = map_arrays(tf.type_spec_from_value, as_tensors(batch))
             if self._model.steps_per_execution > 1 and self._mode != "predict":
                 specs = map_arrays(_any_rows, specs)
             general = self._shapes.get_concrete_function(specs)
-            variant = general, self._step.variant(batch), xla
+            variant = general, self._step.variant(batch, part), xla, part
             if variant not in self._traces:
                 specs = general.structured_input_signature[0][0]
-                self._traces[variant] = self._step.trace(_tensors(batch), specs, xla)
+                self._traces[variant] = self._step.trace(as_tensors(batch), specs, xla, part)
                 self._captured = [(v, _keras.tf_variable(v)) for v in variables_of(self._model)]
             self._functions[key] = self._traces[variant]
         return self._functions[key]
@@ -69,9 +70,16 @@ class TfExecutor(Executor):
     def _stock_function(self, batch: Tree) -> Any:
         return self._function(batch, bool(self._model.jit_compile))
 
-    def recipes(self, batch: Tree) -> list[Recipe]:
-        if self._model.run_eagerly or tf.config.functions_run_eagerly():
-            return [Recipe(fused=False, xla=False)]
+    @property
+    def _eager(self) -> bool:
+        return bool(self._model.run_eagerly or tf.config.functions_run_eagerly())
+
+    def stock_recipe(self) -> Recipe:
+        return Recipe(fused=False, xla=bool(self._model.jit_compile) and not self._eager)
+
+    def other_recipes(self, batch: Tree) -> list[Recipe]:
+        if self._eager:
+            return []
         stock = bool(self._model.jit_compile)
         # XLA would turn the CPU's error for an id outside an Embedding into a wrong row.
         checks_ids = self._topology.layout.device_type == "cpu" and any(
@@ -81,7 +89,6 @@ class TfExecutor(Executor):
             self._step.offers_xla and not checks_ids and _keras.supports_xla(self._model)
         )
         recipes = [
-            Recipe(False, stock),
             Recipe(True, True),
             Recipe(True, False),
             Recipe(False, not stock),
@@ -116,14 +123,16 @@ class TfExecutor(Executor):
             for copy, value in saved:
                 copy.assign(value)
 
-    def run_batch(self, batch: Tree, recipe: Recipe) -> Any:
+    def run_batch(self, batch: Tree | Part, recipe: Recipe) -> Any:
         self.sync()
-        if self._model.run_eagerly or tf.config.functions_run_eagerly():
-            return self._step.run_eagerly(_tensors(batch))
-        return self._function(batch, recipe.xla)(_tensors(batch))
+        part = isinstance(batch, Part)
+        batch = as_tensors(batch.batch if isinstance(batch, Part) else batch)
+        if self._eager:
+            return self._step.run_eagerly(batch, part)
+        return self._function(batch, recipe.xla, part)(batch)
 
     def run_block(self, block: Block, recipe: Recipe) -> Any:
-        arguments = _tensors((block.data, block.rows, np.int32(block.count)))
+        arguments = as_tensors((block.data, block.rows, np.int32(block.count)))
         key = signature(arguments), recipe
         if key not in self._functions:
             self._functions[key] = self._trace_loop(arguments, recipe.xla)
@@ -171,12 +180,10 @@ class TfExecutor(Executor):
             if result is self._pending:
                 self._pending = None
             result = result.result()
-        return map_arrays(lambda t: t.numpy() if isinstance(t, tf.Tensor) else t, result)
+        return to_numpy(result)
 
     def concatenate(self, parts: Sequence[Any]) -> Any:
-        if all(isinstance(p, np.ndarray) and p.shape[1:] == parts[0].shape[1:] for p in parts):
-            return np.concatenate(parts)
-        return self.fetch(_keras.ragged_concat(_tensors(tuple(parts))))
+        return concatenate(parts)
 
     def sync(self) -> None:
         if self._pending is not None:
@@ -185,16 +192,6 @@ class TfExecutor(Executor):
             finally:
                 if self._pending.done():
                     self._pending = None
-
-
-def _tensors(tree: Tree) -> Tree:
-    """With tuples for lists, as tf.data delivers them."""
-    if isinstance(tree, dict):
-        return {key: _tensors(value) for key, value in tree.items()}
-    if isinstance(tree, tuple | list):
-        parts = map(_tensors, tree)
-        return type(tree)(*parts) if hasattr(tree, "_fields") else tuple(parts)
-    return tree if tree is None or tf.is_tensor(tree) else tf.convert_to_tensor(tree)
 
 
 def _any_rows(spec: Any) -> Any:

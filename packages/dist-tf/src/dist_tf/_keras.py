@@ -17,6 +17,8 @@ from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask as get_mask
 from keras.src.backend.common.masking import set_keras_mask as set_mask
 from keras.src.backend.tensorflow import random as tf_random
+from keras.src.backend.tensorflow.ops import numpy as tf_numpy
+from keras.src.backend.tensorflow.ops.core import Variable
 from keras.src.backend.tensorflow.optimizer import TFOptimizer
 from keras.src.backend.tensorflow.trainer import Trainer, concat
 from keras.src.backend.tensorflow.trainer import potentially_ragged_concat as ragged_concat
@@ -26,10 +28,20 @@ from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.random import seed_generator
 from keras.src.trainers import trainer
 from keras.src.trainers.trainer import model_supports_jit as supports_xla
-from tensorflow.python.distribute import distribute_lib, values_util
+from tensorflow.python.distribute import collective_all_reduce_strategy, distribute_lib, values_util
+from tensorflow.python.distribute.sharded_variable import ShardedVariable
+from tensorflow.python.eager import context
 from tensorflow.python.framework import op_def_registry, ops
 
-__all__ = ["apply_mask", "concat", "get_mask", "ragged_concat", "set_mask", "supports_xla"]
+__all__ = [
+    "ShardedVariable",
+    "apply_mask",
+    "concat",
+    "get_mask",
+    "ragged_concat",
+    "set_mask",
+    "supports_xla",
+]
 
 HOOK_POINTS: dict[str, list[tuple[Any, str]]] = {
     "loss": [(keras.losses.Loss, "__call__")],
@@ -50,6 +62,17 @@ HOOK_POINTS: dict[str, list[tuple[Any, str]]] = {
     ],
     "sum_gradients": [(TFOptimizer, "_all_reduce_sum_gradients")],
 }
+WORKER_HOOK_POINTS: dict[str, list[tuple[Any, str]]] = {
+    "assign": [(Variable, "_direct_assign")],
+    "add": [(Variable, "assign_add")],
+    "subtract": [(Variable, "assign_sub")],
+    "take": [(tf_numpy, "take")],
+    "gradient": [(tf.GradientTape, "gradient")],
+    "apply": HOOK_POINTS["apply"],
+}
+MAKE_SLOT = TFOptimizer, "add_variable_from_reference"
+make_slot_anywhere = BaseOptimizer.add_variable_from_reference
+TF_START = context.Context, "ensure_initialized"
 #: What makes `compile` drop `jit_compile=True` under a strategy.
 XLA_VETO = trainer, "_uses_multi_replica_tf_distribute"
 
@@ -77,6 +100,10 @@ def tf_variable(variable: Any) -> Any:
     return variable._value
 
 
+def set_tf_variable(variable: Any, value: Any) -> None:
+    variable._value = value
+
+
 def components(value: Any) -> Sequence[Any]:
     """A distributed variable's copies in this process."""
     if isinstance(value, tf.distribute.DistributedValues):
@@ -84,17 +111,18 @@ def components(value: Any) -> Sequence[Any]:
     return () if value is None else (value,)
 
 
-def recreate(variable: Any) -> None:
+def recreate(variable: Any, is_chief: bool) -> None:
     """Gives a Keras variable an equal `tf.Variable`, made under the open scope."""
     old = variable._value
     copies = [copy.numpy() for copy in components(old)]
     summed = variable.synchronization == "on_read" and variable.aggregation == "sum"
     variable._initialize(tf.zeros_like(copies[0]) if summed else copies[0])
     new = components(variable._value)[0]
-    if summed and values_util.get_current_replica_id_as_int() in (None, 0):
+    if summed and is_chief:
         new.assign(sum(copies))
     # Optimizers file their slots under this id.
-    new._unique_id = old._unique_id
+    inner = new.variables[0] if isinstance(new, ShardedVariable) else new
+    getattr(inner, "_v", inner)._unique_id = old._unique_id
 
 
 def set_strategy(model: Model, optimizers: Sequence[Any], strategy: Any, moved: bool) -> None:
@@ -122,9 +150,8 @@ _key_bases = itertools.count(1000, 1000)
 
 
 @contextlib.contextmanager
-def unused_collective_keys() -> Iterator[None]:
+def unused_collective_keys(kind: Any) -> Iterator[None]:
     """Every strategy numbers its groups from 1, so two of different sizes would collide."""
-    kind = tf.distribute.MirroredStrategy
     outer, kind._collective_key_base = kind._collective_key_base, next(_key_bases)
     try:
         yield
@@ -142,7 +169,6 @@ def as_only_device(optimizer: Any) -> Iterator[None]:
     """Hides the strategy: the optimizer sees only this replica's copy of each variable."""
     strategy = tf.distribute.get_strategy()
     local_id = values_util.get_current_replica_id_as_int() % len(strategy.extended.worker_devices)
-    optimizers = [optimizer, *optimizers_of(optimizer)]
     variables = [*optimizer.variables, *optimizer._trainable_variables]
     distributed = [
         (variable, variable._value)
@@ -151,8 +177,21 @@ def as_only_device(optimizer: Any) -> Iterator[None]:
     ]
     for variable, value in distributed:
         variable._value = value._values[local_id]
+    try:
+        with without_strategy(optimizer, _default_strategy()):
+            yield
+    finally:
+        for variable, value in distributed:
+            variable._value = value
+
+
+@contextlib.contextmanager
+def without_strategy(optimizer: Any, stand_in: Any) -> Iterator[None]:
+    """Leaves the replica's context; the optimizer sends its updates through `stand_in`."""
+    strategy = tf.distribute.get_strategy()
+    optimizers = [optimizer, *optimizers_of(optimizer)]
     for member in optimizers:
-        vars(member)["_distribution_strategy"] = _default_strategy()
+        vars(member)["_distribution_strategy"] = stand_in
     distribute_lib._push_per_thread_mode(distribute_lib._get_default_replica_mode())
     try:
         yield
@@ -160,8 +199,6 @@ def as_only_device(optimizer: Any) -> Iterator[None]:
         distribute_lib._pop_per_thread_mode()
         for member in optimizers:
             vars(member)["_distribution_strategy"] = strategy
-        for variable, value in distributed:
-            variable._value = value
 
 
 @contextlib.contextmanager
@@ -226,3 +263,38 @@ def shuffle_settings(adapter: Any) -> tuple[Callable[[int], Rows], int, bool]:
 def is_stateful(operation_type: str) -> bool:
     definition = op_def_registry.get(operation_type)
     return definition is not None and bool(definition.is_stateful)
+
+
+def tf_has_started() -> bool:
+    return bool(context.context()._initialized)
+
+
+def configure_coordination(leader: str, tasks: dict[str, int], seconds: float) -> None:
+    """As the multi-worker strategy would, but with our patience instead of its 10 seconds."""
+    jobs = [
+        context.coordination_config_pb2.CoordinatedJob(name=n, num_tasks=c)
+        for n, c in tasks.items()
+    ]
+    context.context().configure_coordination_service(
+        "standalone", leader, heartbeat_timeout_in_ms=int(1000 * seconds), coordinated_jobs=jobs
+    )
+
+
+@contextlib.contextmanager
+def worker_devices(device_type: str, count: int) -> Iterator[None]:
+    """Left alone, a multi-worker strategy takes all GPUs, or else a single CPU device."""
+    extended = collective_all_reduce_strategy.CollectiveAllReduceExtended
+    stock = extended._initialize_local_devices
+
+    def chosen(_: Any, resolver: Any, worker: str) -> tuple[tuple[str, ...], str]:
+        return tuple(f"{worker}/device:{device_type}:{i}" for i in range(count)), device_type
+
+    extended._initialize_local_devices = chosen
+    try:
+        yield
+    finally:
+        extended._initialize_local_devices = stock
+
+
+def set_partitioner(strategy: Any, partitioner: Any) -> None:
+    strategy.extended._variable_partitioner = partitioner

@@ -9,7 +9,7 @@ from typing import Any, final
 
 import keras
 import tensorflow as tf
-from dist_common import Mode, Model, Tree, logger
+from dist_common import Group, Mode, Model, Tree, logger
 from dist_common.training import arrays_in, layers_of, map_arrays, row_count
 
 from . import _keras, _losses, _metrics
@@ -17,6 +17,8 @@ from ._replica import Replica, Shared
 
 
 class Step(ABC):
+    """With `part`, a batch holds only this process's rows."""
+
     #: Whether XLA is a choice here.
     offers_xla = True
     #: Whether XLA takes the whole step, and so a loop around it too.
@@ -28,15 +30,15 @@ class Step(ABC):
         self._name = f"{mode}_step"
 
     @abstractmethod
-    def variant(self, batch: Tree) -> Hashable:
+    def variant(self, batch: Tree, part: bool) -> Hashable:
         """Batches of different variants need different traces, even under one signature."""
 
     @abstractmethod
-    def trace(self, batch: Tree, specs: Tree, xla: bool) -> Any:
+    def trace(self, batch: Tree, specs: Tree, xla: bool, part: bool) -> Any:
         """A concrete function of a batch that matches `specs`, of which `batch` is one."""
 
     @abstractmethod
-    def run_eagerly(self, batch: Tree) -> Tree: ...
+    def run_eagerly(self, batch: Tree, part: bool = False) -> Tree: ...
 
 
 @final
@@ -52,15 +54,17 @@ class LocalStep(Step):
         self._strategy = strategy
         self._device = device
 
-    def variant(self, batch: Tree) -> Hashable:
+    def variant(self, batch: Tree, part: bool) -> Hashable:
         return None
 
-    def trace(self, batch: Tree, specs: Tree, xla: bool) -> Any:
-        function = tf.function(self.run_eagerly, jit_compile=xla, autograph=False)
+    def trace(self, batch: Tree, specs: Tree, xla: bool, part: bool) -> Any:
+        function = tf.function(
+            lambda batch: self.run_eagerly(batch), jit_compile=xla, autograph=False
+        )
         return function.get_concrete_function(specs)
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-    def run_eagerly(self, batch: Tree) -> Tree:
+    def run_eagerly(self, batch: Tree, part: bool = False) -> Tree:
         step = getattr(self._model, self._name)
         with self._device():
             return self._strategy.run(step, (batch,)) if self._strategy else step(batch)
@@ -72,11 +76,13 @@ class DistributedStep(Step):
 
     compiles_whole = False
 
-    def __init__(self, model: Model, mode: Mode, strategy: Any) -> None:
+    def __init__(self, model: Model, mode: Mode, strategy: Any, group: Group) -> None:
         super().__init__(model, mode)
+        self._group = group
         self._strategy = strategy
         self._on_tpu = isinstance(strategy, tf.distribute.TPUStrategy)
-        self.offers_xla = not self._on_tpu
+        # A candidate that fails would leave the collectives between processes broken for good.
+        self.offers_xla = not self._on_tpu and group.size == 1
         self._summed_losses: list[bool] | None = None
         self._splittable = True
         if any(getattr(layer, "stateful", False) for layer in layers_of(model)):
@@ -92,53 +98,55 @@ class DistributedStep(Step):
             reason,
         )
 
-    def variant(self, batch: Tree) -> bool:
+    def variant(self, batch: Tree, part: bool) -> bool:
         """Whether the batch is split."""
         rows, replicas = row_count(batch) or 0, self._strategy.num_replicas_in_sync
+        rows *= self._group.size if part else 1
         # A TPU runs one program on all cores, so their shapes must be equal.
         return self._splittable and rows >= replicas and not (self._on_tpu and rows % replicas)
 
-    def trace(self, batch: Tree, specs: Tree, xla: bool) -> Any:
-        shared = self._prepare(batch)
+    def trace(self, batch: Tree, specs: Tree, xla: bool, part: bool) -> Any:
+        shared = self._prepare(batch, part)
         unbuilt = not all(layer.built for layer in layers_of(self._model))
-        run = functools.partial(self._run, shared, xla)
+        run = functools.partial(self._run, shared, xla, part)
         function = tf.function(lambda batch: run(batch), autograph=False).get_concrete_function(
             specs
         )
         if shared.obstacle and shared.split:
             self._stop_splitting(shared.obstacle)
-            return self.trace(batch, specs, xla)
+            return self.trace(batch, specs, xla, part)
         # A custom step has only now built the model, so that its losses can be examined.
         if unbuilt and not any(shared.summed_losses) and any(self._examine_losses(batch)):
-            return self.trace(batch, specs, xla)
+            return self.trace(batch, specs, xla, part)
         return function
 
     def _examine_losses(self, batch: Tree) -> list[bool]:
         with self._strategy.scope():
-            self._summed_losses = _losses.find_summed(self._model, self._mode, batch)
+            found = _losses.find_summed(self._model, self._mode, batch)
+        self._summed_losses = self._group.broadcast(found, "the tracing of a step")
         return self._summed_losses
 
-    def run_eagerly(self, batch: Tree) -> Tree:
-        return self._run(self._prepare(batch), False, batch)
+    def run_eagerly(self, batch: Tree, part: bool = False) -> Tree:
+        return self._run(self._prepare(batch, part), False, part, batch)
 
-    def _prepare(self, batch: Tree) -> Shared:
+    def _prepare(self, batch: Tree, part: bool) -> Shared:
         if self._summed_losses is None:
             if not _keras.overrides(self._model, self._name):
                 with self._strategy.scope():
                     _keras.build(self._model, self._mode, batch)
             self._examine_losses(batch)
-        return Shared(self._model, self.variant(batch), self._summed_losses or [])
+        return Shared(self._model, self.variant(batch, part), self._summed_losses or [])
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-    def _run(self, shared: Shared, xla: bool, batch: Tree) -> Tree:
+    def _run(self, shared: Shared, xla: bool, part: bool, batch: Tree) -> Tree:
         shared.obstacle = None
         strategy = self._strategy
         share = tf.constant(1 / strategy.num_replicas_in_sync, tf.float64)
-        if shared.split:
-            whole = batch
-            batch, share = strategy.experimental_distribute_values_from_function(
-                lambda replica: _part(whole, replica)
-            )
+        if shared.split or part:
+            processes = self._group.size if part else 1
+            cut = functools.partial(_rows_for, batch, processes)
+            batch, rows_share = strategy.experimental_distribute_values_from_function(cut)
+            batch, share = (batch, rows_share) if shared.split else (self._gather(batch), share)
         with _metrics.global_results(self._model):
             results = strategy.run(
                 functools.partial(self._replica_step, shared, xla), (batch, share)
@@ -167,18 +175,24 @@ class DistributedStep(Step):
             )
 
     def _gather(self, outputs: Tree) -> Tree:
+        if self._group.size > 1:
+            return map_arrays(lambda output: self._strategy.gather(output, axis=0), outputs)
         parts = self._strategy.experimental_local_results(outputs)
         return map_arrays(lambda *pieces: _keras.concat(list(pieces)), *parts)
 
 
-def _part(batch: Tree, replica: Any) -> tuple[Tree, Any]:
-    """A replica's rows, and their share of all. The parts differ by one row at most."""
+def _rows_for(batch: Tree, processes: int, replica: Any) -> tuple[Tree, Any]:
+    """A replica's rows, and their share of all. The replicas differ by one row at most.
+
+    The batch is one of as many equal parts as there are `processes`.
+    """
     first = arrays_in(batch)[0]
     rows = first.shape[0] or keras.ops.shape(first)[0]
-    index, replicas = replica.replica_id_in_sync_group, replica.num_replicas_in_sync
+    replicas = replica.num_replicas_in_sync // processes
+    index = replica.replica_id_in_sync_group % replicas
     start, stop = rows * index // replicas, rows * (index + 1) // replicas
-    part = map_arrays(lambda array: _rows(array, start, stop), batch)
-    return part, tf.cast(stop - start, tf.float64) / tf.cast(rows, tf.float64)
+    share = tf.cast(stop - start, tf.float64) / tf.cast(rows * processes, tf.float64)
+    return map_arrays(lambda array: _rows(array, start, stop), batch), share
 
 
 def _rows(array: Any, start: Any, stop: Any) -> Any:

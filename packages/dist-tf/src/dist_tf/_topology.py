@@ -4,12 +4,12 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, final
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
-from dist_common import Executor, Layout, Mode, Model, Rows, Topology, Tree, detect
+from dist_common import Executor, Group, Layout, Mode, Model, Rows, Topology, Tree, detect
 from dist_common.training import map_arrays, optimizers_of, variables_of
 
 from . import _keras
@@ -17,9 +17,11 @@ from ._executor import TfExecutor
 from ._steps import DistributedStep, LocalStep
 
 
-@final
 class TfTopology(Topology):
-    def __init__(self, layout: Layout, devices: Sequence[str], strategy: Any | None) -> None:
+    def __init__(
+        self, layout: Layout, devices: Sequence[str], strategy: Any | None, group: Group
+    ) -> None:
+        self.group = group
         self.layout = layout
         self.devices = devices
         self.strategy = strategy
@@ -40,12 +42,18 @@ class TfTopology(Topology):
             finally:
                 restore()
 
+    def make_default(self) -> None:
+        """TensorFlow's scopes must nest, so variables are made anywhere and moved on first use."""
+
+    def spans_processes(self, variable: Any) -> bool:
+        return False
+
     def place(self, model: Model) -> None:
         strays = [variable for variable in variables_of(model) if not self._holds(variable)]
         if strays:
             with self.scope():
                 for variable in strays:
-                    _keras.recreate(variable)
+                    _keras.recreate(variable, is_chief=not self.group.rank)
         _keras.set_strategy(model, optimizers_of(model), self.strategy, moved=bool(strays))
 
     def _holds(self, variable: Any) -> bool:
@@ -58,12 +66,19 @@ class TfTopology(Topology):
 
     def executor(self, model: Model, mode: Mode) -> Executor:
         if self.num_replicas > 1 or self.layout.device_type == "tpu":
-            return TfExecutor(model, mode, self, DistributedStep(model, mode, self.strategy))
+            return TfExecutor(
+                model, mode, self, DistributedStep(model, mode, self.strategy, self.group)
+            )
         return TfExecutor(model, mode, self, LocalStep(model, mode, self.strategy, self._device))
 
     def batches(self, adapter: Any) -> Callable[[], Iterable[Tree]]:
         dataset = adapter.get_tf_dataset()
         distributed = isinstance(dataset, tf.distribute.DistributedDataset)
+        if distributed and self.group.size > 1:
+            raise ValueError(
+                "The input was already distributed by the strategy, which hides whether each "
+                "process has all rows. Pass the plain dataset, or dist.per_process(its part)."
+            )
         specs = keras.tree.flatten(dataset.element_spec)
         if distributed or any(isinstance(spec, tf.OptionalSpec) for spec in specs):
             return lambda: (map_arrays(_plain, batch) for batch in dataset)

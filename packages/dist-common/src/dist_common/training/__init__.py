@@ -1,8 +1,8 @@
 """The part of dist-common that needs Keras: the one seam and the one loop."""
 
 from ._binding import bind, install, runs_in_our_loop
-from ._keras import hook, layers_of
-from ._policy import policy_scope
+from ._keras import hook, hook_once, layers_of
+from ._policy import policy_scope, set_policy
 from ._state import MAX_REHEARSAL_BYTES, optimizers_of, state_bytes, variables_of
 from ._trees import arrays_in, map_arrays, row_count, signature
 
@@ -11,6 +11,7 @@ __all__ = [
     "arrays_in",
     "bind",
     "hook",
+    "hook_once",
     "install",
     "layers_of",
     "map_arrays",
@@ -18,6 +19,7 @@ __all__ = [
     "policy_scope",
     "row_count",
     "runs_in_our_loop",
+    "set_policy",
     "signature",
     "state_bytes",
     "variables_of",

@@ -9,24 +9,27 @@ from typing import Any
 import keras
 
 from .._contract import Model
-from .._runtime import Runtime, open_scope
-from . import _keras, _loop
+from .._per_process import unmarked
+from .._process import Process
+from .._runtime import Runtime
+from . import _keras, _loop, _writers
 from ._bound import Bound
-from ._policy import is_mixed, keep_outputs_in_float32
+from ._policy import is_mixed, keep_outputs_in_float32, needs_float32
 
 _METHODS = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
 # The value is opaque to saving, which walks attributes; copies go through saving and lose it.
 _ATTRIBUTE = "_keras_dist_binding"
-_ambient: Callable[[], Runtime | None] | None = None
+_process: Process | None = None
 _session = _keras.session_token()
 
 
-def install(ambient: Callable[[], Runtime | None]) -> None:
-    """Hooks Keras, once. `ambient` says which runtime a model binds to at any moment."""
-    global _ambient
-    installed, _ambient = _ambient is not None, ambient
+def install(process: Process) -> None:
+    """Hooks Keras, once. The process says which runtime a model binds to at any moment."""
+    global _process
+    installed, _process = _process is not None, process
     if installed:
         return
+    _writers.install(_runtime_of)
     _keras.hook(keras.Layer, "__init__", _construct_layer)
     _keras.hook(_keras.Trainer, "__init__", _construct_model)
     # Keras compares these two with the base class's to tell whether a subclass overrides them.
@@ -64,22 +67,29 @@ def _binding(model: Model) -> Bound | None:
     bound: Bound | None = vars(model).get(_ATTRIBUTE)
     if bound is not None and bound.runtime.topology.user_defined:
         return bound
-    runtime = _ambient() if _ambient else None
+    runtime = _process.ambient() if _process else None
     return _bind(model, runtime) if runtime else bound
+
+
+def _runtime_of(model: Model) -> Runtime | None:
+    """For writing files, which a model that is merely saved inside a scope does once too."""
+    bound: Bound | None = vars(model).get(_ATTRIBUTE)
+    return bound.runtime if bound else _process.ambient() if _process else None
 
 
 def _restore_after_clear_session() -> None:
     global _session
-    if _session is not _keras.session_token():
+    if _process and _session is not _keras.session_token():
         _session = _keras.session_token()
-        scope = open_scope.get()
-        for restore in scope.restorers if scope else ():
-            restore()
+        _process.restore_global_state()
 
 
-def _construct_layer(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def _construct_layer(stock: Callable[..., None], layer: Any, *args: Any, **options: Any) -> None:
     _restore_after_clear_session()
-    stock(*args, **kwargs)
+    runtime = _process.ambient() if _process else None
+    if runtime and options.get("dtype") is None and needs_float32(layer, runtime.plan):
+        options["dtype"] = "float32"
+    stock(layer, *args, **options)
 
 
 def _construct_model(stock: Callable[[Model], None], model: Model) -> None:
@@ -121,9 +131,12 @@ def _add_in_full_precision(stock: Callable[..., Any], model: Model, term: Any) -
 def _dispatch(
     ours: Callable[..., Any], stock: Callable[..., Any], model: Model, *args: Any, **kwargs: Any
 ) -> Any:
+    def run_stock() -> Any:
+        return stock(model, *map(unmarked, args), **{k: unmarked(v) for k, v in kwargs.items()})
+
     bound = _binding(model)
     if bound is None:
-        return stock(model, *args, **kwargs)
+        return run_stock()
     if method := _keras.overrides_step_function(model):
         warnings.warn(
             f"{type(model).__name__} overrides {method}, so it runs in Keras's own loop: it is "
@@ -133,5 +146,6 @@ def _dispatch(
         )
         with bound.runtime.topology.scope():
             bound.runtime.topology.place(model)
-            return stock(model, *args, **kwargs)
-    return ours(bound, *args, **kwargs)
+            return run_stock()
+    with bound.runtime.topology.group.together():
+        return ours(bound, *args, **kwargs)

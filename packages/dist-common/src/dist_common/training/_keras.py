@@ -13,10 +13,12 @@ import keras
 import numpy as np
 from keras.src.backend.common import global_state
 from keras.src.models.model import Trainer
+from keras.src.saving import saving_api
 from keras.src.trainers.data_adapters import array_slicing, data_adapter_utils
-from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
+from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter, can_convert_arrays
 from keras.src.trainers.epoch_iterator import EpochIterator
 from keras.src.trainers.trainer import BaseTrainer
+from keras.src.utils import file_utils
 from keras.src.utils.python_utils import is_default, pythonify_logs
 from keras.src.utils.traceback_utils import filter_traceback
 
@@ -29,6 +31,15 @@ split_validation = array_slicing.train_validation_split
 weights_for_classes = data_adapter_utils.class_weight_to_sample_weights
 #: The keyword by which `fit` tells `evaluate` to reuse the validation input.
 CACHED_VALIDATION = "_use_cached_eval_dataset"
+SAVE_FUNCTIONS = [
+    (saving_api, "save_model"),
+    (saving_api, "save_weights"),
+    (keras.saving, "save_model"),
+    (keras.saving, "save_weights"),
+    (keras.models, "save_model"),
+]
+BACKUP = keras.callbacks.BackupAndRestore, "_save_model"
+MAKE_FOLDERS = file_utils, "makedirs"
 ADDITIONAL_LOSS = BaseTrainer, "_aggregate_additional_loss"
 
 
@@ -43,6 +54,19 @@ def hook(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
     # Keras derives layer configs from `getfullargspec`, which does not look through wrappers.
     vars(hooked)["__signature__"] = inspect.signature(stock)
     setattr(owner, name, hooked)
+
+
+def hook_once(owner: Any, name: str, callback: Callable[[], object]) -> None:
+    """Calls back before the first call of `owner.name`."""
+    stock = getattr(owner, name)
+
+    def first_call(_: object, *args: Any, **kwargs: Any) -> Any:
+        if getattr(owner, name) is not stock:
+            setattr(owner, name, stock)
+            callback()
+        return stock(*args, **kwargs)
+
+    hook(owner, name, first_call)
 
 
 def session_token() -> object:
@@ -113,6 +137,14 @@ def callback_list(callbacks: Any, model: Model, **params: Any) -> Any:
     return made
 
 
+def backup_weights_path(backup: Any) -> str:
+    return str(backup._weights_path)
+
+
+def is_remote(path: str) -> bool:
+    return bool(file_utils.is_remote_path(path)) or path.startswith("hf://")
+
+
 def saves_by_epoch(callback: Any) -> bool:
     """Whether one of Keras's writers was set up to do nothing between batches."""
     if isinstance(callback, keras.callbacks.TensorBoard):
@@ -124,6 +156,7 @@ class Epochs(EpochIterator):
     """Keras's rules for where an epoch ends and when its input starts over."""
 
     open: Callable[[], Iterable[Any]]
+    data_adapter: Any
 
     def __init__(self, **arguments: Any) -> None:
         # Under a distribution, adapters would split the data; here every batch is global.
@@ -136,6 +169,16 @@ class Epochs(EpochIterator):
 
     def _get_iterator(self) -> Iterable[Any]:
         return self.open()
+
+    def set_length(self, batches: int | None) -> None:
+        """Overrides the adapter's own count."""
+        self.data_adapter = _WithLength(self.data_adapter, batches)
+        self._num_batches = batches
+
+    def stop_prefetching(self) -> None:
+        """For a rank that is sent its batches: a PyDataset's workers need not run there."""
+        if hasattr(self.data_adapter, "enqueuer"):
+            self.data_adapter.enqueuer = None
 
     def groups(self) -> Iterator[tuple[int, int, Iterator[Any]]]:
         """Per execution: its first step, its last step, and the iterator to read from."""
@@ -151,6 +194,19 @@ class Epochs(EpochIterator):
         if getattr(self.data_adapter, "_within_epoch", False):
             with contextlib.suppress(Exception):  # Whatever ended the pass is the error to show.
                 self.data_adapter.on_epoch_end()
+
+
+class _WithLength:
+    def __init__(self, adapter: Any, batches: int | None) -> None:
+        self._adapter = adapter
+        self.num_batches = batches
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._adapter, name)
+
+
+def takes_arrays(x: Tree) -> bool:
+    return bool(can_convert_arrays(x))
 
 
 def array_rows(adapter: Any) -> int | None:

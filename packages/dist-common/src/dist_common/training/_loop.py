@@ -9,10 +9,13 @@ from typing import Any
 import keras
 
 from .._contract import Mode, Tree
+from .._per_process import PerProcess, is_marked, unmarked
 from . import _keras
 from ._bound import Bound
-from ._feed import Feed, open_feed
+from ._feed import Feed
+from ._inputs import open_feed
 from ._observers import runs_user_code
+from ._writers import for_this_rank
 
 
 def fit(
@@ -34,15 +37,18 @@ def fit(
     validation_batch_size: int | None = None,
     validation_freq: int | list[int] = 1,
 ) -> Any:
-    model = bound.model
+    model, group = bound.model, bound.runtime.topology.group
     _keras.assert_compiled(model, "fit")
     if (limit := keras.config.max_epochs()) and limit < epochs:
         warnings.warn(f"Limiting epochs to {limit}", stacklevel=2)
         epochs = limit
     if validation_split and validation_data is None:
+        marked = is_marked((x, y, sample_weight))
         (x, y, sample_weight), validation_data = _keras.split_validation(
-            (x, y, sample_weight), validation_split
+            unmarked((x, y, sample_weight)), validation_split
         )
+        if marked:
+            x, validation_data = PerProcess(x), PerProcess(validation_data)
     passes = max(1, epochs - initial_epoch)
     feed = _feed(
         bound, x, y, sample_weight, batch_size, steps_per_epoch, passes, shuffle, class_weight
@@ -57,7 +63,7 @@ def fit(
     logs: _keras.Logs = {}
     callbacks.on_train_begin()
     epoch_numbers = range(_keras.first_epoch(model, initial_epoch), epochs)
-    refresh = runs_user_code(callbacks)
+    refresh = any(group.gather(runs_user_code(callbacks), "the start of fit"))
     runner = bound.runner("train")
     for epoch in epoch_numbers:
         model.reset_metrics()
@@ -66,16 +72,17 @@ def fit(
             # Such a callback may have changed the arrays, or compiled the model again.
             feed.refresh()
             runner = bound.runner("train")
-            runner.executor.begin(feed.peek)
+            runner.begin(feed.peek)
         logs = _keras.final_logs(model, runner.run_pass(feed, callbacks))
         if validation and _keras.should_validate(model, epoch, validation_freq):
             logs.update(validation.run(callbacks, refresh))
         callbacks.on_epoch_end(epoch, logs)
-        if model.stop_training:
+        if runner.agree_to_stop():
             break
     if isinstance(model.optimizer, keras.optimizers.Optimizer) and epochs > 0:
         model.optimizer.finalize_variable_values(model.trainable_weights)
     callbacks.on_train_end(logs=logs)
+    group.barrier("the end of fit")  # What the chief's callbacks wrote is there for all to read.
     return model.history
 
 
@@ -85,7 +92,8 @@ class _Validation:
     def __init__(
         self, bound: Bound, data: Any, batch_size: int | None, steps: int | None, passes: int
     ) -> None:
-        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(unmarked(data))
+        x = PerProcess(x) if is_marked(data) else x
         self._bound = bound
         self._arguments = {
             "x": x,
@@ -173,7 +181,7 @@ def train_on_batch(
     if class_weight is not None:
         if sample_weight is not None:
             raise ValueError("Both sample_weight and class_weight were given. Pass only one.")
-        sample_weight = _keras.weights_for_classes(y, class_weight)
+        sample_weight = _keras.weights_for_classes(unmarked(y), class_weight)
     return _logs_of_batch(bound, "train", (x, y, sample_weight), return_dict)
 
 
@@ -208,9 +216,10 @@ def _feed(
     return open_feed(
         bound.runtime.topology,
         passes,
-        x=x,
-        y=y,
-        sample_weight=sample_weight,
+        is_marked((x, y, sample_weight)),
+        x=unmarked(x),
+        y=unmarked(y),
+        sample_weight=unmarked(sample_weight),
         batch_size=batch_size,
         steps_per_epoch=steps,
         shuffle=shuffle,
@@ -223,14 +232,15 @@ def _begin(
     bound: Bound, mode: Mode, feed: Feed, callbacks: Any, verbose: int | str, epochs: int = 1
 ) -> Any:
     """Readies the model and the input, and returns the callback list."""
-    bound.runner(mode).executor.begin(feed.peek)
+    bound.runner(mode).begin(feed.peek, check_state=mode == "train")
+    rank = bound.runtime.rank
     if mode != "predict":
         feed.epochs.reset()
     return _keras.callback_list(
-        callbacks,
+        for_this_rank(callbacks, rank),
         bound.model,
         add_history=mode == "train",
-        verbose=verbose,
+        verbose=0 if rank else verbose,
         epochs=epochs,
         steps=feed.epochs.num_batches,
     )

@@ -2,11 +2,21 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import keras
 
 from .._contract import Model
+from .._plan import Plan
 from . import _keras
+
+_NO_FLOAT16_ON_CPU = (
+    keras.layers.AdaptiveAveragePooling3D,
+    keras.layers.AdaptiveMaxPooling3D,
+    keras.layers.AveragePooling3D,
+    keras.layers.GroupQueryAttention,
+    keras.layers.MaxPooling3D,
+)
 
 
 @contextlib.contextmanager
@@ -16,11 +26,16 @@ def policy_scope(policy: str | None) -> Iterator[Callable[[], None]]:
         yield lambda: None
         return
     outer = keras.config.dtype_policy()
-    keras.config.set_dtype_policy(policy)
+    set_policy(policy)
     try:
-        yield lambda: keras.config.set_dtype_policy(policy)
+        yield lambda: set_policy(policy)
     finally:
         keras.config.set_dtype_policy(outer)
+
+
+def set_policy(policy: str | None) -> None:
+    if policy is not None:
+        keras.config.set_dtype_policy(policy)
 
 
 def is_mixed(policy: str | None) -> bool:
@@ -36,3 +51,14 @@ def keep_outputs_in_float32(model: Model) -> None:
             for part in _keras.layers_of(layer):
                 if is_mixed(part.dtype_policy.name):
                     part.dtype_policy = "float32"
+
+
+def needs_float32(layer: Any, plan: Plan) -> bool:
+    """Whether a new layer is exempt from the scope's mixed policy."""
+    if not is_mixed(plan.policy):
+        return False
+    # Raw features, bin edges and pixel coordinates do not survive 16 bits.
+    if any(".layers.preprocessing." in kind.__module__ for kind in type(layer).__mro__):
+        return True
+    emulated = plan.policy == "mixed_float16" and plan.layout.device_type == "cpu"
+    return emulated and isinstance(layer, _NO_FLOAT16_ON_CPU)

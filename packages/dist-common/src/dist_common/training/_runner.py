@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, final
 
-import keras
 import numpy as np
 
-from .._contract import Block, Mode, Model, Recipe, Tree
+from .._contract import Block, Mode, Model, Recipe, Tree, TunableExecutor
 from .._runtime import Runtime
-from ._feed import Feed, check_rows, no_data
+from ._feed import BlockFeed, Feed, no_data
+from ._inputs import one_batch
 from ._observers import watches_batches
 from ._policy import is_mixed
+from ._state import agree_on_state
 from ._trees import map_arrays
 from ._tuner import Choice, Tuner
 
@@ -67,17 +68,28 @@ class Runner:
     ) -> None:
         self._model = model
         self._mode: Mode = mode
+        self._topology = runtime.topology
+        self._group = runtime.topology.group
+        self._begun = False
         self._widen = mode == "predict" and is_mixed(runtime.plan.policy)
         self.executor = runtime.topology.executor(model, mode)
-        self._tuner = Tuner(self.executor, runtime, allows, f"{model.name}.{mode}_step")
+        self._tuner = None
+        if isinstance(self.executor, TunableExecutor):
+            self._tuner = Tuner(self.executor, runtime, allows, f"{model.name}.{mode}_step")
         self._progress: weakref.WeakKeyDictionary[Feed, _Progress] = weakref.WeakKeyDictionary()
 
+    def begin(self, peek: Callable[[], Tree], check_state: bool = False) -> None:
+        self._group.barrier(f"a call of the {self._mode} step")
+        self.executor.begin(peek)
+        if check_state or not self._begun:
+            agree_on_state(self._model, self._topology)
+        self._begun = True
+
     def run_batch(self, batch: Tree) -> Tree:
-        batch = map_arrays(lambda leaf: leaf if _is_tensor(leaf) else np.asarray(leaf), batch)
-        check_rows(batch)
-        self.executor.begin(lambda: batch)
+        batch = one_batch(batch, self._group)
+        self.begin(lambda: batch)
         try:
-            result = self.executor.run_batch(batch, self._tuner.untuned(batch))
+            result = self.executor.run_batch(batch, self.executor.stock_recipe())
         finally:
             self.executor.sync()
         return self._fetch(result)
@@ -100,13 +112,14 @@ class Runner:
             feed.epochs.abandon()
         if progress.choice is None:
             raise no_data()
-        return self._join(outputs) if self._mode == "predict" else progress.logs
+        return feed.in_row_order(self._join(outputs)) if self._mode == "predict" else progress.logs
 
     def _rounds(
         self, feed: Feed, callbacks: Any, progress: _Progress
     ) -> Iterator[tuple[int, "_Results"]]:
         """Yields each round's results: at once if watched, else when the next round is queued."""
-        watched = watches_batches(callbacks, self._mode)
+        watched = any(self._group.gather(watches_batches(callbacks, self._mode), "an epoch"))
+        stopped = self.agree_to_stop()
         group_size = feed.epochs.steps_per_execution
         groups = feed.epochs.groups()
         waiting = None
@@ -114,7 +127,7 @@ class Runner:
             started = time.perf_counter()
             if watched:
                 getattr(callbacks, f"on_{self._mode}_batch_begin")(group[0])
-            more = 0 if watched or self._stopped else progress.pace - 1
+            more = 0 if watched or stopped else progress.pace - 1
             if steps := feed.epochs.num_batches:
                 # Asking past the last group would end a PyDataset's epoch ahead of its steps.
                 more = min(more, (steps - group[0] - 1) // group_size)
@@ -132,7 +145,7 @@ class Runner:
             if round_.ran_out:
                 feed.epochs.ran_out()
                 break
-            if self._stopped:
+            if self.agree_to_stop(progress):
                 break
         if waiting:
             yield waiting
@@ -145,20 +158,32 @@ class Runner:
             first = list(itertools.islice(items, 1))
             if not first:
                 return results
-            progress.choice = self._tuner.choose(feed, feed.batch(first[0]), watched)
+            progress.choice = Choice(self.executor.stock_recipe(), capacity=1)
+            if self._tuner and isinstance(feed, BlockFeed):
+                progress.choice = self._tuner.choose(feed, feed.batch(first[0]), watched)
             items = itertools.chain(first, items)
-        recipe, capacity = progress.choice.recipe, progress.choice.capacity
-        for work in feed.pack(items, capacity) if recipe.fused else map(feed.batch, items):
+        executor, recipe = self.executor, progress.choice.recipe
+        if not recipe.fused:
+            results += ((executor.run_batch(feed.batch(item), recipe), None) for item in items)
+            return results
+        assert isinstance(feed, BlockFeed) and isinstance(executor, TunableExecutor)
+        for work in feed.pack(items, progress.choice.capacity):
             if isinstance(work, Block):
-                results.append((self.executor.run_block(work, recipe), work.count))
+                results.append((executor.run_block(work, recipe), work.count))
             else:
-                single = progress.choice.odd_batch_recipe if recipe.fused else recipe
-                results.append((self.executor.run_batch(work, single), None))
+                results.append((executor.run_batch(work, executor.stock_recipe()), None))
         return results
 
-    @property
-    def _stopped(self) -> bool:
-        return bool(getattr(self._model, _STOP_FLAGS[self._mode]))
+    def agree_to_stop(self, progress: _Progress | None = None) -> bool:
+        """One rank's wish stops all at the same step. The next round's length is the chief's."""
+        flag = _STOP_FLAGS[self._mode]
+        own = bool(getattr(self._model, flag)), progress.pace if progress else 0
+        wishes, paces = zip(*self._group.gather(own, f"a {self._mode} step"), strict=True)
+        if progress:
+            progress.pace = paces[0]
+        if any(wishes):
+            setattr(self._model, flag, True)
+        return any(wishes)
 
     def _fetch(self, result: Any, count: int | None = None) -> Tree:
         fetched = self.executor.fetch(result)
@@ -187,7 +212,3 @@ def _unstack(stack: np.ndarray[Any, Any], count: int) -> np.ndarray[Any, Any]:
 def _as_float32(array: Any) -> Any:
     half = isinstance(array, np.ndarray) and array.dtype.name in ("float16", "bfloat16")
     return array.astype(np.float32) if half else array
-
-
-def _is_tensor(leaf: object) -> bool:
-    return isinstance(leaf, np.ndarray) or bool(keras.ops.is_tensor(leaf))

@@ -7,7 +7,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from .._contract import Model
+from .._contract import Model, Topology
+from ._trees import checksum
 
 # A rehearsal copies the state to the host. Steps on a larger one dwarf any dispatch cost.
 MAX_REHEARSAL_BYTES = 1 << 30
@@ -33,6 +34,31 @@ def variables_of(model: Model) -> list[Any]:
     for optimizer in optimizers_of(model):
         variables += optimizer.variables
     return list({id(variable): variable for variable in variables}.values())
+
+
+def agree_on_state(model: Model, topology: Topology) -> None:
+    """Where the processes set different values, as by an unseeded `adapt`, the chief's stand."""
+    group = topology.group
+    if group.size == 1:
+        return
+    metrics = {id(variable) for variable in model.metrics_variables}
+    variables = [
+        variable
+        for variable in variables_of(model)
+        if id(variable) not in metrics
+        and variable.dtype != "string"
+        and not topology.spans_processes(variable)
+    ]
+    own = [(tuple(v.shape), checksum(v.numpy())) for v in variables]
+    chiefs, *others = group.gather(own, "the check of weights")
+    if any([shape for shape, _ in other] != [shape for shape, _ in chiefs] for other in others):
+        raise ValueError(
+            "The processes have built models with different weight shapes. Build the same model "
+            "on every rank; send a value that it depends on with runtime.broadcast."
+        )
+    for index, variable in enumerate(variables):
+        if any(other[index] != chiefs[index] for other in others):
+            variable.assign(group.broadcast(variable.numpy(), "the chief's weights"))
 
 
 def state_bytes(variables: Iterable[Any]) -> int:

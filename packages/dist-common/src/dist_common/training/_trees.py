@@ -1,5 +1,6 @@
 """Questions about a nest of arrays."""
 
+import zlib
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -43,3 +44,8 @@ def is_dense(batch: Tree) -> bool:
 
 def size_in_bytes(tree: Tree) -> int:
     return sum(np.asarray(array).nbytes for array in arrays_in(tree))
+
+
+def checksum(tree: Tree) -> tuple[int, ...]:
+    flat = (np.ascontiguousarray(array).reshape(-1) for array in arrays_in(tree))
+    return tuple(zlib.crc32(array.view(np.uint8).data) for array in flat)

@@ -10,16 +10,18 @@ import platform
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, final
+from typing import Any, TypeVar, cast, final
 
 import keras
 
 from .. import _verdicts
-from .._contract import Executor, Recipe, Tree
+from .._contract import Executor, Recipe, Tree, TunableExecutor
 from .._log import logger
 from .._runtime import Runtime
-from ._feed import Feed
+from ._feed import BlockFeed
 from ._trees import is_dense, row_count, signature, size_in_bytes
+
+T = TypeVar("T")
 
 _MIN_STEPS = 64
 _MIN_STEPS_PER_PASS = 4
@@ -38,8 +40,6 @@ _LOSES_ABOVE = 1.5
 @dataclass(frozen=True)
 class Choice:
     recipe: Recipe
-    #: For a batch that fits no block, such as a short last one.
-    odd_batch_recipe: Recipe
     #: Batches per block.
     capacity: int
 
@@ -47,29 +47,30 @@ class Choice:
 @final
 class Tuner:
     def __init__(
-        self, executor: Executor, runtime: Runtime, allows: Callable[[Recipe], bool], label: str
+        self,
+        executor: TunableExecutor,
+        runtime: Runtime,
+        allows: Callable[[Recipe], bool],
+        label: str,
     ) -> None:
         self._executor = executor
         self._runtime = runtime
         self._allows = allows
         self._label = label
         self._steps_asked = 0
-        self._recipes: dict[object, tuple[Recipe, list[Recipe]]] = {}
+        self._recipes: dict[object, list[Recipe]] = {}
         self._verdicts: dict[object, tuple[int, _verdicts.Verdict]] = {}
 
-    def untuned(self, batch: Tree) -> Recipe:
-        return self._options(batch)[0]
-
-    def _options(self, batch: Tree) -> tuple[Recipe, list[Recipe]]:
-        """Stock Keras's way to run one batch, and every way that the user's settings allow."""
+    def _allowed(self, batch: Tree) -> list[Recipe]:
+        """Every way that the user's settings allow, stock Keras's first."""
         key = signature(batch)
         if key not in self._recipes:
-            recipes = self._executor.recipes(batch)
-            self._recipes[key] = recipes[0], [r for r in recipes if self._allows(r)]
-        return self._recipes[key]
+            self._recipes[key] = self._executor.other_recipes(batch)
+        return list(filter(self._allows, [self._executor.stock_recipe(), *self._recipes[key]]))
 
-    def choose(self, feed: Feed, sample: Tree, watched: bool) -> Choice:
-        stock, allowed = self._options(sample)
+    def choose(self, feed: BlockFeed, sample: Tree, watched: bool) -> Choice:
+        stock = self._executor.stock_recipe()
+        allowed = self._allowed(sample)
         self._steps_asked += feed.expected_steps
         capacity = feed.epochs.steps_per_execution
         if not row_count(sample) or not is_dense(sample):
@@ -80,11 +81,11 @@ class Tuner:
         candidates = [r for r in allowed if capacity > 1 or not r.fused] or [stock]
         if self._runtime.plan.tune and len(candidates) > 1 and self._steps_asked >= _MIN_STEPS:
             winner = self._verdict(feed, sample, candidates, capacity).winner
-            return Choice(candidates[winner], stock, capacity)
-        return Choice(candidates[0], stock, capacity)
+            return Choice(candidates[winner], capacity)
+        return Choice(candidates[0], capacity)
 
     def _verdict(
-        self, feed: Feed, sample: Tree, candidates: list[Recipe], capacity: int
+        self, feed: BlockFeed, sample: Tree, candidates: list[Recipe], capacity: int
     ) -> _verdicts.Verdict:
         """More work buys a longer search, so an unfinished one is repeated as the work grows."""
         question = (signature(sample), tuple(candidates), capacity, feed.resident)
@@ -99,12 +100,12 @@ class Tuner:
             machine = platform.node(), platform.machine(), engine.version, keras.__version__
             layout = self._runtime.plan.layout, self._runtime.num_replicas_in_sync
             key = repr((program, question, scale, layout, machine))
-            if recalled := _verdicts.recall(key, len(candidates)):
+            if recalled := self._chiefs(lambda: _verdicts.recall(key, len(candidates))):
                 verdict = recalled
-            elif _verdicts.can_remember():
+            elif self._chiefs(_verdicts.can_remember):
                 found = self._search(feed, sample, candidates, capacity)
-                verdict = _verdicts.remember(key, len(candidates), found)
-        if verdict.winner:
+                verdict = self._chiefs(lambda: _verdicts.remember(key, len(candidates), found))
+        if verdict.winner and self._runtime.is_chief:
             logger.info(
                 "%s: %s (measured %.1fx as fast).",
                 self._label,
@@ -114,18 +115,31 @@ class Tuner:
         self._verdicts[question] = scale, verdict
         return verdict
 
+    def _chiefs(self, answer: Callable[[], T]) -> T:
+        """All ranks rehearse in step, and go by the chief's clock and memory."""
+        own = answer() if self._runtime.is_chief else None
+        return cast(T, self._runtime.topology.group.broadcast(own, "tuning"))
+
+    def _clock(self) -> float:
+        return self._chiefs(time.perf_counter)
+
     def _search(
-        self, feed: Feed, sample: Tree, candidates: list[Recipe], capacity: int
+        self, feed: BlockFeed, sample: Tree, candidates: list[Recipe], capacity: int
     ) -> _verdicts.Verdict:
         def trial(recipe: Recipe) -> _Trial:
             if not recipe.fused:
-                return _Trial(self._executor, lambda _: self._executor.run_batch(sample, recipe), 1)
+                return _Trial(
+                    self._executor,
+                    self._clock,
+                    lambda _: self._executor.run_batch(sample, recipe),
+                    1,
+                )
             block = feed.trial_block(sample, capacity)
 
             def run(count: int) -> Any:
                 return self._executor.run_block(dataclasses.replace(block, count=count), recipe)
 
-            return _Trial(self._executor, run, capacity)
+            return _Trial(self._executor, self._clock, run, capacity)
 
         with self._executor.rehearsal(sample):
             first = trial(candidates[0])
@@ -136,14 +150,14 @@ class Tuner:
                 hope = max(_BUDGET_SHARE * best, min(best / 2, _DISPATCH_SECONDS))
                 if spent + compiling + 2 * _BURSTS * best > hope * self._steps_asked:
                     return _verdicts.Verdict(winner, False, stock / best)
-                started = time.perf_counter()
+                started = self._clock()
                 if index == 1:
                     stock = best = first.steady(best)
                 seconds = self._time(trial, recipe, best)
                 if seconds < _WINS_BELOW * best:
                     winner, best, spent = index, seconds, 0.0
                 else:
-                    spent += time.perf_counter() - started
+                    spent += self._clock() - started
         return _verdicts.Verdict(winner, True, stock / best)
 
     def _time(self, trial: Callable[[Recipe], "_Trial"], recipe: Recipe, best: float) -> float:
@@ -164,23 +178,30 @@ class Tuner:
 
 @final
 class _Trial:
-    def __init__(self, executor: Executor, run: Callable[[int], Any], capacity: int) -> None:
+    def __init__(
+        self,
+        executor: Executor,
+        clock: Callable[[], float],
+        run: Callable[[int], Any],
+        capacity: int,
+    ) -> None:
+        self._clock = clock
         self._executor = executor
         self._run = run
         self._capacity = capacity
 
     def warm_up(self) -> float:
         """Compiles, and says how long that took. A block does so without running a step."""
-        started = time.perf_counter()
+        started = self._clock()
         self._executor.fetch(self._run(0))
-        return time.perf_counter() - started
+        return self._clock() - started
 
     def seconds_per_step(self, steps: int) -> float:
-        started = time.perf_counter()
+        started = self._clock()
         for done in range(0, steps, self._capacity):
             result = self._run(min(self._capacity, steps - done))
         self._executor.fetch(result)
-        return (time.perf_counter() - started) / steps
+        return (self._clock() - started) / steps
 
     def steady(self, estimate: float) -> float:
         for _ in range(_BURSTS):

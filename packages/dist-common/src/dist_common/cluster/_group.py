@@ -1,0 +1,223 @@
+"""The ranks' line to each other, through the chief: small Python values and signs of life.
+
+Tensors travel by the framework's collectives, which can neither name a rank that is missing
+nor tell that two ranks are making different calls.
+"""
+
+import contextlib
+import pickle
+import queue
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NoReturn, TypeVar, final
+
+from ._cluster import LOOPBACK
+from ._failure import describe, end_process
+from ._link import Link
+
+T = TypeVar("T")
+
+_LEAVING = "the end of the script"
+# How long the other ranks have to raise too, for an error to count as everyone's.
+_SETTLE_SECONDS = 3.0
+_FAREWELL_SECONDS = 1.0
+
+
+@final
+class Group:
+    """With no links, the group of a process that runs alone."""
+
+    def __init__(
+        self, rank: int = 0, hosts: Sequence[str] = (LOOPBACK,), links: Sequence[Link] = ()
+    ) -> None:
+        self.rank = rank
+        self.size = len(hosts)
+        #: The address at which the others reach each rank.
+        self.hosts = tuple(hosts)
+        self._links = links
+        self._inboxes: dict[Link, queue.SimpleQueue[Any]] = {k: queue.SimpleQueue() for k in links}
+        self._state = threading.RLock()
+        self._calls = 0
+        self._left = False
+        self._uses: Counter[Hashable] = Counter()
+        self._notices: dict[Hashable, Any] = {}
+        self._askers: list[tuple[Link, tuple[int, Hashable, int]]] = []
+        self._raised: dict[int, str] = {}
+        self._own_error: BaseException | None = None
+        self._settled = threading.Event()
+        self._ending = threading.Lock()
+        self._guarded = False
+        for link in links:
+            link.listen(self._on_message, self._on_loss)
+
+    def gather(self, value: T, call: str = "gather") -> list[T]:
+        """Every rank's value, in rank order, on every rank."""
+        if self.size == 1:
+            return [value]
+        parts = self._exchange(call, pickle.dumps(value), lambda parts: parts)
+        return [value if rank == self.rank else pickle.loads(p) for rank, p in enumerate(parts)]
+
+    def broadcast(self, value: T, call: str = "broadcast") -> T:
+        """The chief's value, on every rank."""
+        if self.size == 1:
+            return value
+        part = None if self.rank else pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        chiefs = self._exchange(call, part, lambda parts: parts[0])
+        return pickle.loads(chiefs) if self.rank else value
+
+    def barrier(self, call: str = "barrier") -> None:
+        self.gather(None, call)
+
+    def _exchange(self, call: str, part: Any, combine: Callable[[list[Any]], Any]) -> Any:
+        with self._state:
+            self._calls += 1
+            self._uses.clear()
+            self._answer_askers()
+        if self.rank:
+            self._links[0].send("reply", (call, part))
+            calls, result = self._inboxes[self._links[0]].get()
+        else:
+            arrivals = [(call, part), *(inbox.get() for inbox in self._inboxes.values())]
+            calls, parts = zip(*arrivals, strict=True)
+            result = combine(list(parts)) if len(set(calls)) == 1 else None
+            self._notices.clear()
+            for link in self._links:
+                link.send("reply", (calls, result))
+        if strays := [rank for rank, other in enumerate(calls) if other != calls[0]]:
+            raise RuntimeError(
+                f"The ranks are out of step: rank 0 is at {calls[0]}, but rank {strays[0]} is at "
+                f"{calls[strays[0]]}. Make the same calls on every rank, in the same order."
+            )
+        return result
+
+    def chief_does(self, topic: Hashable, work: Callable[[], T]) -> T | None:
+        """The chief's result, once it has done the work. Unlike a barrier, any rank may skip this.
+
+        None where the chief did skip it.
+        """
+        self._uses[topic] += 1
+        key = self._calls, topic, self._uses[topic]
+        if self.rank:
+            self._links[0].send("ask", key)
+            answer: T | None = self._inboxes[self._links[0]].get()
+            return answer
+        result = work()
+        with self._state:
+            if self._links:
+                self._notices[key] = result
+                self._answer_askers()
+        return result
+
+    def _answer_askers(self) -> None:
+        for link, key in list(self._askers):
+            if key in self._notices or key[0] < self._calls:
+                self._askers.remove((link, key))
+                link.send("answer", self._notices.get(key))
+
+    def leave(self) -> None:
+        """Waits for the others, since the frameworks take a rank that exits early for a failure."""
+        if self._links and not self._left:
+            try:
+                self._exchange(_LEAVING, None, lambda _: setattr(self, "_left", True))
+            except RuntimeError:
+                time.sleep(2 * _SETTLE_SECONDS)  # The rank that is still at work reports this.
+                self.abort(f"rank {self.rank} ended while the others were still at work")
+            self._left = True
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """An error inside is the caller's to handle only if every rank has one.
+
+        Otherwise the others may be waiting in a collective for good, and the job is ended.
+        """
+        if self._guarded or not self._links:
+            yield
+            return
+        self._guarded = True
+        try:
+            yield
+        except BaseException as error:
+            self._own_error = error
+            self._settled.clear()
+            self._report(describe(self.rank, error))
+            self._settled.wait()
+            self._own_error = None
+            raise
+        finally:
+            self._guarded = False
+
+    def _report(self, cause: str) -> None:
+        if self.rank:
+            self._links[0].send("raised", cause)
+        else:
+            self._note_raised(0, cause)
+
+    def _note_raised(self, rank: int, cause: str) -> None:
+        with self._state:
+            raised = self._raised
+            raised[rank] = cause
+            if len(raised) == 1:
+                deadline = threading.Timer(_SETTLE_SECONDS, self._give_up, (raised, cause))
+                deadline.daemon = True
+                deadline.start()
+            if len(raised) == self.size:
+                self._raised = {}
+                self._start_afresh()
+                for link in self._links:
+                    link.send("settled", None)
+                self._settled.set()
+
+    def _give_up(self, raised: dict[int, str], cause: str) -> None:
+        if raised is self._raised:
+            self.abort(cause)
+
+    def _start_afresh(self) -> None:
+        self._inboxes = {link: queue.SimpleQueue() for link in self._links}
+        self._calls, self._uses, self._notices, self._askers = 0, Counter(), {}, []
+
+    def fail(self, error: BaseException) -> NoReturn:
+        """Ends the job over an error that nothing caught."""
+        # If this error only follows from another rank's, that one's cause is on its way.
+        time.sleep(_FAREWELL_SECONDS / 4)
+        self._own_error = error
+        self.abort(describe(self.rank, error))
+
+    def abort(self, cause: str, told_by: Link | None = None) -> NoReturn:
+        self._ending.acquire()  # Never released: the first cause is the one that is told.
+        farewells = [
+            threading.Thread(target=link.send, args=("abort", cause), daemon=True)
+            for link in self._links
+            if link is not told_by
+        ]
+        deadline = time.monotonic() + _FAREWELL_SECONDS
+        for farewell in farewells:
+            with contextlib.suppress(RuntimeError):  # No thread starts at interpreter exit.
+                farewell.start()
+        for farewell in filter(threading.Thread.is_alive, farewells):
+            farewell.join(max(0, deadline - time.monotonic()))
+        ours = cause.startswith((f"rank {self.rank} raised", f"rank {self.rank} exited"))
+        end_process(cause, self._own_error if ours else None)
+
+    def _on_message(self, link: Link, message: tuple[str, Any]) -> None:
+        kind, content = message
+        if kind in ("reply", "answer"):
+            if self.rank and kind == "reply" and set(content[0]) == {_LEAVING}:
+                self._left = True  # Before the chief's connection closes.
+            self._inboxes[link].put(content)
+        elif kind == "ask":
+            with self._state:
+                self._askers.append((link, content))
+                self._answer_askers()
+        elif kind == "raised":
+            self._note_raised(link.peer, content)
+        elif kind == "settled":
+            self._start_afresh()
+            self._settled.set()
+        else:
+            self.abort(content, told_by=link)
+
+    def _on_loss(self, link: Link, cause: str) -> None:
+        if not self._left:
+            self.abort(cause, told_by=link)

@@ -1,0 +1,98 @@
+"""Dense arrays in memory, which can be batched in any way and kept on the device."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, final
+
+import numpy as np
+
+from .._contract import Block, Rows, Topology, Tree
+from .._log import logger
+from . import _keras
+from ._feed import BlockFeed
+from ._trees import arrays_in, checksum, map_arrays, size_in_bytes
+
+# On the CPU a resident copy is a second copy in the same memory, so it is kept small.
+_CPU_RESIDENT_BYTES = 64 << 20
+_ACCELERATOR_RESIDENT_SHARE = 0.25
+
+
+@final
+class ArrayFeed(BlockFeed):
+    """Items are batch numbers."""
+
+    def __init__(
+        self, epochs: _keras.Epochs, passes: int, topology: Topology, table: Tree, shuffle: bool
+    ) -> None:
+        super().__init__(epochs, passes)
+        self._topology = topology
+        self._table = self._agreed(table)
+        self._on_device: Tree = None
+        self._rows = len(arrays_in(table)[0])
+        self._batch_size: int = min(epochs.data_adapter.batch_size, self._rows)
+        self._shuffled = topology.row_order(epochs.data_adapter) if shuffle else None
+        self._order: Rows | None = None
+        epochs.open = self._open
+        # Residency pays only where the same rows are used again.
+        reused = passes > 1 and self.expected_steps * self._batch_size > self._rows
+        fits = reused and size_in_bytes(table) <= self._resident_budget()
+        self.resident = all(topology.group.gather(fits, "the opening of arrays"))
+
+    def _agreed(self, table: Tree) -> Tree:
+        """An unseeded shuffle or split gives each process other arrays; the chief's stand."""
+        group = self._topology.group
+        if group.size == 1 or len(set(group.gather(checksum(table), "the check of arrays"))) == 1:
+            return table
+        if not group.rank:
+            logger.warning(
+                "The processes were given different arrays, so all use the chief's. If each "
+                "holds its own part of the data, pass it as dist.per_process(x)."
+            )
+        return group.broadcast(table, "the chief's arrays")
+
+    def _resident_budget(self) -> float:
+        if self._topology.layout.device_type == "cpu":
+            return _CPU_RESIDENT_BYTES / self._topology.layout.num_devices
+        return self._topology.free_bytes() * _ACCELERATOR_RESIDENT_SHARE
+
+    def _open(self) -> Iterator[int]:
+        self._order = self._shuffled() if self._shuffled else None
+        yield from range(-(-self._rows // self._batch_size))
+
+    def refresh(self) -> None:
+        self._table = self._agreed(_keras.dense_arrays(self.epochs.data_adapter))
+        self._on_device = None
+
+    def batch(self, item: int) -> Tree:
+        span = slice(item * self._batch_size, (item + 1) * self._batch_size)
+        rows = span if self._order is None else self._order[span]
+        return map_arrays(lambda array: array[rows], self._table)
+
+    def trial_block(self, sample: Tree, capacity: int) -> Block:
+        rows = np.arange(capacity * self._batch_size) % self._rows
+        return self._block(rows, capacity, capacity)
+
+    def pack(self, items: Iterable[int], capacity: int) -> Iterator[Block | Tree]:
+        numbers = list(items)
+        full = [number for number in numbers if number < self._rows // self._batch_size]
+        for start in range(0, len(full), capacity):
+            count = min(capacity, len(full) - start)
+            span = slice(full[start] * self._batch_size, (full[start] + count) * self._batch_size)
+            rows = np.arange(span.start, span.stop) if self._order is None else self._order[span]
+            yield self._block(rows, count, capacity)
+        yield from map(self.batch, numbers[len(full) :])
+
+    def _block(self, rows: Rows, count: int, capacity: int) -> Block:
+        grid = rows.reshape(count, self._batch_size)
+        if self.resident:
+            if self._on_device is None:
+                self._on_device = self._topology.upload(self._table)
+            padded = np.zeros((capacity, self._batch_size), np.int32)
+            padded[:count] = grid
+            return Block(self._on_device, count, padded)
+
+        def gather(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+            stack = np.zeros((capacity, self._batch_size, *array.shape[1:]), array.dtype)
+            stack[:count] = array[grid]
+            return stack
+
+        return Block(map_arrays(gather, self._table), count)

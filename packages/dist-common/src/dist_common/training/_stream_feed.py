@@ -1,0 +1,78 @@
+"""Input that Keras's adapters read batch by batch."""
+
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import final
+
+import numpy as np
+
+from .._contract import Block, Topology, Tree
+from ..cluster import Group
+from . import _keras
+from ._feed import BlockFeed
+from ._trees import arrays_in, is_dense, map_arrays, signature
+
+
+@final
+class StreamFeed(BlockFeed):
+    """Items are the batches."""
+
+    def __init__(self, epochs: _keras.Epochs, passes: int, topology: Topology) -> None:
+        super().__init__(epochs, passes)
+        epochs.open = topology.batches(epochs.data_adapter)
+        if topology.group.size > 1:
+            epochs.open = _read_by_chief(epochs.open, topology.group)
+        if topology.group.rank:
+            epochs.stop_prefetching()
+        self._usual: Hashable = None
+        self._unusual_ones: set[Hashable] = set()
+
+    def batch(self, item: Tree) -> Tree:
+        return item
+
+    def trial_block(self, sample: Tree, capacity: int) -> Block:
+        return _stack(itertools.repeat(sample, capacity), capacity)
+
+    def pack(self, items: Iterable[Tree], capacity: int) -> Iterator[Block | Tree]:
+        for usual, run in itertools.groupby(items, self._is_usual):
+            if not usual:
+                yield from run
+                continue
+            for first in run:
+                rest = itertools.islice(run, capacity - 1)  # noqa: B031
+                yield _stack(itertools.chain([first], rest), capacity)
+
+    def _is_usual(self, batch: Tree) -> bool:
+        shapes = signature(batch)
+        if self._usual is None and is_dense(batch):
+            self._usual = shapes
+        if shapes != self._usual and len(self._unusual_ones) < 2:
+            self._unusual_ones.add(shapes)
+        # A short last batch is normal. With more variety, blocks would be mostly padding.
+        return shapes == self._usual and len(self._unusual_ones) < 2
+
+
+def _stack(batches: Iterable[Tree], capacity: int) -> Block:
+    """Copies each batch as it arrives, since a generator may reuse its buffers."""
+    stacked, stacks, count = None, [], 0
+    for count, batch in enumerate(batches, 1):
+        if stacked is None:
+            stacked = map_arrays(
+                lambda array: np.zeros((capacity, *array.shape), np.asarray(array).dtype), batch
+            )
+            stacks = arrays_in(stacked)
+        for stack, array in zip(stacks, arrays_in(batch), strict=True):
+            stack[count - 1] = array
+    return Block(stacked, count)
+
+
+def _read_by_chief(
+    open_pass: Callable[[], Iterable[Tree]], group: Group
+) -> Callable[[], Iterable[Tree]]:
+    """Two readers of one stream need not see the same order, so only the chief reads."""
+
+    def relay(source: Iterator[Tree]) -> Iterator[Tree]:
+        while (batch := group.broadcast(next(source, None), "the next batch")) is not None:
+            yield batch
+
+    return lambda: relay(iter(() if group.rank else open_pass()))

@@ -1,0 +1,44 @@
+"""What the launcher runs in each process: the user's script, as `python` would, in a scope."""
+
+import json
+import os
+import runpy
+import signal
+import sys
+import threading
+from pathlib import Path
+
+import wrapt
+from dist_common.launching import LIFELINE
+
+from ._backend import process
+
+
+def main() -> None:
+    job, script = json.loads(sys.argv[1]), sys.argv[2]
+    del sys.argv[:2]
+    threading.Thread(
+        target=_die_with_launcher, args=(int(os.environ.pop(LIFELINE)),), daemon=True
+    ).start()
+    # Not before: many scripts choose their backend in their first lines.
+    wrapt.register_post_import_hook(lambda _: process().bind_everything(job["options"]), "keras")
+    sys.path.insert(0, str(Path.cwd() if job["module"] else Path(script).resolve().parent))
+    try:
+        if job["module"]:
+            runpy.run_module(script, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(script, run_name="__main__")
+    except SystemExit as exit_:
+        # In a group, the hook tells the other ranks; Python does not call it for an exit.
+        if exit_.code and sys.excepthook is not sys.__excepthook__:
+            sys.excepthook(SystemExit, exit_, exit_.__traceback__)
+        raise
+
+
+def _die_with_launcher(lifeline: int) -> None:
+    os.read(lifeline, 1)
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main()

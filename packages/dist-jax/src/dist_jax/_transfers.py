@@ -1,0 +1,34 @@
+"""Moves arrays between the host and devices that may belong to several processes."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+
+def is_readable(array: Any) -> bool:
+    """Whether this process holds all of it."""
+    return bool(
+        not isinstance(array, jax.Array) or array.is_fully_addressable or array.is_fully_replicated
+    )
+
+
+def to_host(array: Any) -> Any:
+    if is_readable(array):
+        return np.asarray(array)
+    return multihost_utils.process_allgather(array, tiled=True)
+
+
+def put(array: Any, sharding: Any) -> Any:
+    """Every process passes the same whole array, and takes its devices' pieces from it.
+
+    `jax.device_put` would compare the processes' arrays first, in a collective.
+    """
+    if sharding.is_fully_addressable and is_readable(array):
+        local = not isinstance(array, jax.Array) or array.is_fully_addressable
+        return jax.device_put(array if local else to_host(array), sharding)
+    if isinstance(array, jax.Array) and array.sharding.device_set == sharding.device_set:
+        return jax.device_put(array, sharding)
+    whole = to_host(array)
+    return jax.make_array_from_callback(whole.shape, sharding, lambda index: whole[index])

@@ -1,0 +1,87 @@
+"""Joins the processes of a job into a `MultiWorkerMirroredStrategy`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from dist_common import Cluster, Group, Hardware, Layout, Request, check_same_layout, own_gpus
+from dist_common.cluster import Address, free_ports, from_tasks, meet, meet_through
+
+from . import _keras
+from ._loopback import kept_on_loopback
+
+# TensorFlow's own watch is a backstop: it must not speak before the group, which names the rank.
+_GRACE_SECONDS = 60
+
+
+def resolver_for(cluster: Cluster) -> Any:
+    spec = tf.train.ClusterSpec({job: list(map(str, tasks)) for job, tasks in cluster.jobs})
+    return tf.distribute.cluster_resolver.SimpleClusterResolver(
+        spec, task_type=cluster.task[0], task_id=cluster.task[1], rpc_layer="grpc"
+    )
+
+
+@dataclass(frozen=True)
+class Workers:
+    group: Group
+    #: With every task's address.
+    cluster: Cluster
+
+    @classmethod
+    def alone(cls) -> "Workers":
+        return cls(Group(), Cluster())
+
+    @classmethod
+    def meet(cls, cluster: Cluster, request: Request, hardware: Hardware) -> "Workers":
+        if _keras.tf_has_started():
+            raise RuntimeError(
+                f"{cluster.launcher} started {cluster.world_size} processes, but TensorFlow is "
+                "already running alone in this one. Open dist.scope() before making any tensor, "
+                "dataset or model, or start the script with `keras-dist launch`."
+            )
+        assert cluster.coordinator is not None
+        group = meet(cluster, request.timeout)
+        if request.device != "cpu" and (mine := own_gpus(group, hardware)):
+            gpus = tf.config.list_physical_devices("GPU")
+            tf.config.set_visible_devices(gpus[mine.start : mine.stop], "GPU")
+        if not cluster.jobs:
+            port = free_ports(1)[0] if group.rank else cluster.coordinator.port
+            tasks = tuple(map(Address, group.hosts, group.gather(port, "the exchange of ports")))
+            jobs, task = (("worker", tasks),), ("worker", group.rank)
+            cluster = Cluster(cluster.launcher, group.rank, group.size, tasks[0], jobs, task)
+        sizes = {job: len(tasks) for job, tasks in cluster.jobs}
+        leader = f"/job:{'chief' if 'chief' in sizes else 'worker'}/replica:0/task:0"
+        _keras.configure_coordination(leader, sizes, request.timeout + _GRACE_SECONDS)
+        return cls(group, cluster)
+
+    @classmethod
+    def adopt(cls, strategy: Any) -> "Workers":
+        """For a strategy that the user built, which has connected the processes already."""
+        resolver = strategy.cluster_resolver
+        if not (jobs := resolver.cluster_spec().as_dict()):
+            return cls.alone()
+        cluster = from_tasks("cluster_resolver", jobs, resolver.task_type, resolver.task_id)
+        if cluster.coordinator is None or cluster.world_size == 1:
+            return cls.alone()
+
+        def broadcast(message: bytes) -> bytes:
+            own = tf.constant(np.frombuffer(message, np.uint8), tf.float32)[None]
+            copies = strategy.experimental_distribute_values_from_function(lambda _: own)
+            return bytes(strategy.gather(copies, axis=0)[0].numpy().astype(np.uint8))
+
+        host = cluster.coordinator.host
+        return cls(
+            meet_through(broadcast, cluster.rank, cluster.world_size, host, Request.timeout),
+            cluster,
+        )
+
+    def strategy(self, layout: Layout) -> Any:
+        check_same_layout(layout, self.group)
+        kind = tf.distribute.MultiWorkerMirroredStrategy
+        with (
+            _keras.unused_collective_keys(kind),
+            _keras.worker_devices(layout.device_type.upper(), layout.num_devices),
+            kept_on_loopback(self.cluster),
+        ):
+            return kind(resolver_for(self.cluster))
