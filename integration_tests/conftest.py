@@ -44,7 +44,7 @@ def pytest_configure(config):
     settings.load_profile("seeded")
     # The first scope fixes the virtual devices, so it comes before any test makes a tensor.
     with open_scope(config)() as runtime:
-        config.replicas = runtime.num_replicas_in_sync
+        config.replicas, config.processes = runtime.num_replicas_in_sync, runtime.world_size
 
 
 def open_scope(config):
@@ -60,6 +60,8 @@ def pytest_collection_modifyitems(config, items):
     def applies(item):
         backend = item.get_closest_marker("backend")
         if backend and backend.args[0] != keras.backend.backend():
+            return False
+        if config.processes == 1 and item.get_closest_marker("several_processes"):
             return False
         return config.replicas > 1 or not item.get_closest_marker("several_devices")
 

@@ -1,7 +1,7 @@
 """The benchmark's models, on random data."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import keras
 import numpy as np
@@ -13,7 +13,7 @@ class Workload:
     build: Callable[[], keras.Model]
     shape: tuple
     batch_size: int
-    #: Batches per epoch, so that stock Keras takes about a second.
+    #: Batches per epoch, so that an epoch is long enough to time.
     steps: int
     vocabulary: int = 0
 
@@ -63,10 +63,56 @@ def convnet():
     )
 
 
-WORKLOADS = {
+def gru():
+    return classifier((40, 16), layers.GRU(96))
+
+
+def separable():
+    blocks = [
+        layer
+        for width in (16, 32)
+        for layer in (
+            layers.SeparableConv2D(width, 3, padding="same"),
+            layers.BatchNormalization(),
+            layers.ReLU(),
+            layers.AveragePooling2D(2),
+        )
+    ]
+    return classifier((32, 32, 3), *blocks, layers.GlobalAveragePooling2D())
+
+
+def text_convnet():
+    return classifier(
+        (100,),
+        layers.Embedding(5000, 32),
+        layers.Conv1D(64, 5, activation="relu"),
+        layers.MaxPooling1D(4),
+        layers.Dropout(0.2),
+        layers.Flatten(),
+        dtype="int32",
+    )
+
+
+def resnet():
+    return keras.applications.ResNet50(weights=None, classes=10)
+
+
+CPU_MODELS = {
     "tabular": Workload(lambda: dense(32, 64, 64), (32,), 32, 2048),
-    "mlp": Workload(lambda: dense(784, 512, 256), (784,), 128, 256),
-    "lstm": Workload(lstm, (64,), 64, 96, vocabulary=1000),
-    "transformer": Workload(transformer, (32,), 16, 96, vocabulary=1000),
-    "convnet": Workload(convnet, (28, 28, 1), 128, 32),
+    "mlp": Workload(lambda: dense(784, 512, 256), (784,), 128, 128),
+    "lstm": Workload(lstm, (64,), 64, 32, vocabulary=1000),
+    "transformer": Workload(transformer, (32,), 16, 32, vocabulary=1000),
+    "convnet": Workload(convnet, (28, 28, 1), 128, 16),
 }
+#: No lowering or constant of the tuner was chosen by looking at these.
+HELD_OUT_MODELS = {
+    "gru": Workload(gru, (40, 16), 32, 32),
+    "separable": Workload(separable, (32, 32, 3), 32, 16),
+    "text_convnet": Workload(text_convnet, (100,), 32, 64, vocabulary=5000),
+}
+GPU_MODELS = {
+    **{name: replace(CPU_MODELS[name], steps=512) for name in ("tabular", "mlp", "convnet", "lstm")},
+    "large_transformer": Workload(lambda: transformer(6, 768, 1024), (1024,), 16, 32, 1000),
+    "resnet50": Workload(resnet, (224, 224, 3), 128, 32),
+}
+SUITES = {"cpu": CPU_MODELS, "held-out": HELD_OUT_MODELS, "gpu": GPU_MODELS}

@@ -1,0 +1,169 @@
+"""Whole jobs, under our launcher and under others."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import pytest
+from dist_common.cluster import free_ports
+
+from .harness import ON_TENSORFLOW, run_python
+from .test_example import EXAMPLE
+
+pytestmark = pytest.mark.fresh_process
+JOBS = Path(__file__).parent / "jobs"
+LAUNCH = ["-m", "dist_facade", "launch"]
+
+
+@contextlib.contextmanager
+def running(commands, environments=None):
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for command, extra in zip(commands, environments or [{}] * len(commands), strict=True):
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            process = subprocess.Popen(list(map(str, command)), env=os.environ | extra, **pipes)
+            processes.append(stack.enter_context(process))
+            stack.callback(process.kill)
+        yield processes
+
+
+def outputs_of(commands, environments=None):
+    with running(commands, environments) as processes:
+        outputs = [process.communicate(timeout=300)[0] for process in processes]
+        assert [process.returncode for process in processes] == [0] * len(processes)
+    return outputs
+
+
+def assert_trained_on_two_processes(output):
+    assert output.count("in 2 processes") == 1
+    assert float(re.search(r"Held-out accuracy: ([\d.]+)%", output)[1]) >= 95
+
+
+def test_a_plain_script_under_the_launcher(tmp_path):
+    options = ["-n", "2", "--device", "cpu", "--devices", "2", "--precision", "mixed_bfloat16"]
+    script = [JOBS / "plain.py", keras.backend.backend()]
+    output = run_python(
+        *LAUNCH, *options, *script, cwd=tmp_path, env={"KERAS_BACKEND": None}
+    ).stdout
+    assert output.count("Epoch 2/2") == 1
+    assert output.splitlines()[-1] == "replicas 4 bfloat16 True"
+    assert [path.name for path in tmp_path.iterdir()] == ["model.keras"]
+
+
+@pytest.mark.parametrize("how", ["--get-strategy", "--connect-first"])
+def test_processes_started_by_hand(how):
+    addresses = [f"127.0.0.1:{port}" for port in free_ports(2)]
+
+    def environment(rank):
+        if how == "--connect-first" and not ON_TENSORFLOW:
+            return {
+                "KERAS_DISTRIBUTION_JOB_ADDRESSES": ",".join(addresses),
+                "KERAS_DISTRIBUTION_NUM_PROCESSES": "2",
+                "KERAS_DISTRIBUTION_PROCESS_ID": str(rank),
+                "JAX_COORDINATOR_BIND_ADDRESS": addresses[0],
+            }
+        task = {"type": "worker", "index": rank}
+        return {"TF_CONFIG": json.dumps({"cluster": {"worker": addresses}, "task": task})}
+
+    command = [sys.executable, JOBS / "joined.py", how]
+    output = outputs_of([command] * 2, [environment(0), environment(1)])[0]
+    chief, worker = json.loads(output.splitlines()[-1])
+    assert chief["weights"] == worker["weights"]
+    assert chief["path"] == "model.keras" != worker["path"]
+    assert not ON_TENSORFLOW or chief["strategy"] == "CollectiveAllReduceStrategy"
+
+
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
+def test_the_example_under_mpirun():
+    as_root = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+    mpirun = [
+        "mpirun",
+        "-n",
+        "2",
+        "--oversubscribe",
+        "--bind-to",
+        "none",
+        "--mca",
+        "oob_tcp_if_include",
+        "lo",
+    ]
+    command = [*mpirun, sys.executable, EXAMPLE, "--device", "cpu"]
+    assert_trained_on_two_processes(outputs_of([command], [as_root])[0])
+
+
+@pytest.fixture
+def hosts():
+    """Two network namespaces joined by a cable: each one's address, and how to run in it."""
+    names = [f"kd{os.getpid()}{side}" for side in "ab"]
+    addresses = ["192.0.2.1", "192.0.2.2"]
+    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]]).returncode:
+        pytest.skip("needs iproute2, and the right to make network namespaces")
+    commands = [
+        f"netns add {names[1]}",
+        f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}",
+    ]
+    for name, address in zip(names, addresses, strict=True):
+        commands += [f"-n {name} addr add {address}/24 dev cable"]
+        commands += [f"-n {name} link set {link} up" for link in ("cable", "lo")]
+    try:
+        for command in commands:
+            subprocess.run(["ip", *command.split()], check=True)
+        yield addresses, [["ip", "netns", "exec", name, sys.executable] for name in names]
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name])
+
+
+def test_the_example_on_two_hosts(hosts):
+    addresses, pythons = hosts
+    options = ["--device", "cpu", "--hosts", ",".join(addresses), "--host-rank"]
+    commands = [[*python, *LAUNCH, *options, rank, EXAMPLE] for rank, python in enumerate(pythons)]
+    assert_trained_on_two_processes("".join(outputs_of(commands)))
+
+
+def test_a_one_host_job_cannot_be_reached_from_another_host(hosts):
+    addresses, (here, there) = hosts
+    command = [*here, *LAUNCH, "-n", "2", "--device", "cpu", JOBS / "joined.py", "--linger"]
+    with running([command]) as (job,):
+        reports = json.loads(next(line for line in job.stdout if line.startswith("[{")))
+        ports = [port for report in reports for port in report["ports"]]
+        targets = [(addresses[0], port) for port in ports]
+        knock = f"import socket; print([socket.socket().connect_ex(t) for t in {targets}])"
+        errors = json.loads(subprocess.check_output([*there, "-c", knock]))
+        job.communicate("\n", timeout=60)
+    assert len(errors) >= 2
+    assert all(errors)
+    assert job.returncode == 0
+    assert reports[0]["weights"] == reports[1]["weights"]
+
+
+@pytest.mark.backend("tensorflow")
+def test_parameter_servers(tmp_path):
+    finished = run_python(
+        *LAUNCH, "-n", "2", "--ps", "2", JOBS / "parameter_servers.py", cwd=tmp_path
+    )
+    report = json.loads(finished.stdout.splitlines()[-1])
+    assert report["is_real"]
+    assert report["rows"] == [1437] * 8
+    assert report["steps"] == [4 * 23, 8 * 23]
+    assert report["accuracy"] == pytest.approx(report["predicted"])
+    assert report["accuracy"] >= 0.95
+    assert report["optimizer_reloaded"]
+    assert report["shards"] == [2, 1, 3]
+    assert "worker 1 has ended" in finished.stderr
+    alone = keras.saving.load_model(tmp_path / "model.keras", compile=False)
+    assert alone.weights[0].shape == (20001, 8)
+
+
+@pytest.mark.backend("jax")
+def test_parameter_servers_on_jax_point_to_sharding():
+    import dist_facade as dist
+
+    with pytest.raises(ValueError, match="shard=True"):
+        dist.get_strategy(dist.PS_STRATEGY)

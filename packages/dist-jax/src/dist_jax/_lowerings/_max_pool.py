@@ -1,0 +1,58 @@
+"""Max pooling as a reshape and selects. XLA's CPU gradient of a windowed maximum is very slow."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+
+LAYERS = keras.layers.MaxPooling1D, keras.layers.MaxPooling2D, keras.layers.MaxPooling3D
+_MAX_WINDOW = 16
+
+
+def applies(layer: Any) -> bool:
+    """To small windows that do not overlap."""
+    return (
+        isinstance(layer, LAYERS)
+        and tuple(layer.strides) == tuple(layer.pool_size)
+        and layer.padding == "valid"
+        and layer.data_format == "channels_last"
+        and math.prod(layer.pool_size) <= _MAX_WINDOW
+    )
+
+
+def call(stock: Callable[..., Any], layer: Any, inputs: Any) -> Any:
+    window = tuple(layer.pool_size)
+    counts = [size // width for size, width in zip(inputs.shape[1:-1], window, strict=True)]
+    covered = inputs[:, *(slice(n * width) for n, width in zip(counts, window, strict=True))]
+    tiled = itertools.chain.from_iterable(zip(counts, window, strict=True))
+    return _largest(covered.reshape(len(inputs), *tiled, inputs.shape[-1]))
+
+
+def _cells(tiles: Any) -> list[Any]:
+    """One array per place in the window, in row-major order."""
+    places = itertools.product(*map(range, tiles.shape[2:-1:2]))
+    return [tiles[:, *(part for i in place for part in (slice(None), i))] for place in places]
+
+
+@jax.custom_jvp
+def _largest(tiles: Any) -> Any:
+    return functools.reduce(jnp.maximum, _cells(tiles))
+
+
+@_largest.defjvp
+def _largest_jvp(primals: Any, tangents: Any) -> Any:
+    """Of equal values the first takes the whole gradient, as in XLA's own pooling."""
+    (tiles,), (tangent,) = primals, tangents
+    largest, cells = _largest(tiles), _cells(tiles)
+    winner = jnp.full(largest.shape, len(cells) - 1, jnp.int8)
+    for place in reversed(range(len(cells) - 1)):
+        winner = jnp.where(cells[place] == largest, jnp.int8(place), winner)
+    axes = tuple(range(2, tiles.ndim - 1, 2))
+    window = [size if axis in axes else 1 for axis, size in enumerate(tiles.shape)]
+    places = jnp.arange(len(cells), dtype=jnp.int8).reshape(window)
+    return largest, jnp.where(jnp.expand_dims(winner, axes) == places, tangent, 0).sum(axes)
