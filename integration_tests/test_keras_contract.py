@@ -51,6 +51,7 @@ def specimens():
 
         with tf.distribute.MirroredStrategy().scope():
             found |= {"value": tf.Variable(1.0), "old": variable.value}
+        found["graph"] = tf.Graph()
         found["kind"] = tf.distribute.MirroredStrategy
         found["extended"] = type(tf.distribute.MultiWorkerMirroredStrategy().extended)
     else:

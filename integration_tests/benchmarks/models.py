@@ -111,7 +111,9 @@ HELD_OUT_MODELS = {
     "text_convnet": Workload(text_convnet, (100,), 32, 64, vocabulary=5000),
 }
 GPU_MODELS = {
-    **{name: replace(CPU_MODELS[name], steps=512) for name in ("tabular", "mlp", "convnet", "lstm")},
+    **{
+        name: replace(CPU_MODELS[name], steps=512) for name in ("tabular", "mlp", "convnet", "lstm")
+    },
     "large_transformer": Workload(lambda: transformer(6, 768, 1024), (1024,), 16, 32, 1000),
     "resnet50": Workload(resnet, (224, 224, 3), 128, 32),
 }

@@ -1,6 +1,6 @@
 """Times the product beside stock Keras and two experts, in turns, once all have compiled.
 
-    python -m integration_tests.benchmarks.speed --methods fit predict --inputs arrays generator
+python -m integration_tests.benchmarks.speed --methods fit predict --inputs arrays generator
 """
 
 import argparse
@@ -141,7 +141,9 @@ def parse_options():
     experts = ["hand_tuned", "resident"]
     parser.add_argument("--suite", choices=SUITES, default="cpu")
     parser.add_argument("--models", nargs="+", help="some of the suite's (default: all)")
-    parser.add_argument("--methods", nargs="+", choices=["fit", "evaluate", "predict"], default=["fit"])
+    parser.add_argument(
+        "--methods", nargs="+", choices=["fit", "evaluate", "predict"], default=["fit"]
+    )
     parser.add_argument("--inputs", nargs="+", choices=INPUTS, default=["arrays"])
     parser.add_argument("--experts", nargs="*", choices=experts, default=experts)
     parser.add_argument("--devices", type=int)

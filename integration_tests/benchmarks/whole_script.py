@@ -31,14 +31,18 @@ def script(name, scale, product):
         )
         epochs = max(2, EPOCHS[name] // scale)
         model.fit(x, y, batch_size=workload.batch_size, epochs=epochs, verbose=0, callbacks=[first])
-    print(json.dumps(marks | {"peak MB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}))
+    print(
+        json.dumps(marks | {"peak MB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024})
+    )
 
 
 def run(name, scale, product, cache):
     code = f"from {__spec__.name} import script; script({name!r}, {scale}, {product})"
     started = time.perf_counter()
     environment = os.environ | {"KERAS_DIST_CACHE_DIR": cache}
-    finished = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, check=True)
+    finished = subprocess.run(
+        [sys.executable, "-c", code], env=environment, capture_output=True, check=True
+    )
     return {"whole": time.perf_counter() - started} | json.loads(finished.stdout)
 
 

@@ -66,6 +66,10 @@ class Executor(ABC):
         """Readies the model for a call, before its callbacks start. `peek` reads a first batch."""
 
     @abstractmethod
+    def build(self, batch: Tree) -> None:
+        """Makes any variable that the first step would make."""
+
+    @abstractmethod
     def stock_recipe(self) -> Recipe:
         """How Keras itself would run one step."""
 
@@ -122,12 +126,20 @@ class Topology(ABC):
         """Makes new variables on these devices. Yields what undoes `clear_session`'s wipe."""
 
     @abstractmethod
+    def outside_scope(self) -> AbstractContextManager[None]:
+        """Suspends an open scope, for work that not every process does."""
+
+    @abstractmethod
     def make_default(self) -> None:
         """Like a scope that never ends, as far as the framework allows that."""
 
     @abstractmethod
     def place(self, model: Model) -> None:
         """Moves the model's variables here, its optimizers' and metrics' too."""
+
+    def assign(self, variable: Any, value: Any) -> None:
+        """Sets a variable to exactly what reading it once gave, on any topology."""
+        variable.assign(value)
 
     @abstractmethod
     def spans_processes(self, variable: Any) -> bool:

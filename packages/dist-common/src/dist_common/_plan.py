@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from ._hardware import Hardware
 from ._precision import automatic_policy
@@ -37,6 +38,8 @@ class Plan:
     layout: Layout
     policy: str | None = None
     tune: bool = True
+    checkpoint_dir: Path | None = None
+    checkpoint_every: float = Request.checkpoint_every
     #: Accelerators that are present and go unused, each with its cause.
     notices: tuple[str, ...] = field(default=(), compare=False)
 
@@ -64,7 +67,8 @@ def decide(request: Request, hardware: Hardware, inventory: Inventory) -> Plan:
         num_devices > 1 or device_type == "tpu" or request.mirror_one_device or multi_worker
     )
     layout = Layout(device_type, num_devices, request.shard, distributed, multi_worker)
-    return Plan(layout, policy, request.tune, tuple(notices))
+    folder = None if request.checkpoint_dir is None else Path(request.checkpoint_dir)
+    return Plan(layout, policy, request.tune, folder, request.checkpoint_every, tuple(notices))
 
 
 def _obstacle(device_type: str, hardware: Hardware, inventory: Inventory) -> str | None:

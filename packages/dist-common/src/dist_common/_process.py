@@ -136,7 +136,10 @@ class Process:
             precision=request.precision or outer.plan.policy,
             tune=request.tune and outer.plan.tune,
             shard=request.shard or layout.shard,
+            checkpoint_dir=request.checkpoint_dir or outer.plan.checkpoint_dir,
         )
+        if request.checkpoint_every == Request.checkpoint_every:
+            inherited = dataclasses.replace(inherited, checkpoint_every=outer.plan.checkpoint_every)
         if inherited.device == layout.device_type and request.num_devices in (
             None,
             layout.num_devices,

@@ -1,8 +1,10 @@
 """What the user asked for, checked and normalised before any framework starts."""
 
 import operator
+import os
 from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from .cluster import Cluster
@@ -19,6 +21,7 @@ PRECISIONS = (
 )
 MAX_DEVICES = 256
 DEFAULT_TIMEOUT = 300.0
+DEFAULT_CHECKPOINT_EVERY = 120.0
 MAX_TIMEOUT = 7 * 24 * 3600
 
 
@@ -36,6 +39,9 @@ class Request:
     mirror_one_device: bool = False
     #: Seconds for which a rank may be absent or silent.
     timeout: float = DEFAULT_TIMEOUT
+    checkpoint_dir: str | os.PathLike[str] | None = None
+    #: The least number of seconds between two saves.
+    checkpoint_every: float = DEFAULT_CHECKPOINT_EVERY
     #: Given by the user, in place of the detected one.
     cluster: Cluster | None = None
     #: Use the multi-worker strategy even in a single process.
@@ -58,6 +64,12 @@ class Request:
             raise ValueError(
                 f"timeout={self.timeout!r} is out of range. Pass 1 to {MAX_TIMEOUT} seconds."
             )
+        if self.checkpoint_dir is not None:
+            normalised["checkpoint_dir"] = _folder(self.checkpoint_dir)
+        if not isinstance(self.checkpoint_every, int | float) or not self.checkpoint_every >= 0:
+            raise ValueError(
+                f"checkpoint_every={self.checkpoint_every!r} is no duration. Pass seconds."
+            )
         for name, value in normalised.items():
             object.__setattr__(self, name, value)
 
@@ -78,3 +90,13 @@ def _device_count(value: Any) -> int:
             "Pass such a number, or leave it out to use every device."
         )
     return operator.index(value)
+
+
+def _folder(value: Any) -> str:
+    text = os.fspath(value) if isinstance(value, str | os.PathLike) else ""
+    if not text.strip() or "://" in text or Path(text).is_file():
+        raise ValueError(
+            f"checkpoint_dir={value!r} is not a folder's path. Pass one on a local or mounted "
+            "file system."
+        )
+    return str(Path(text).expanduser().resolve())

@@ -1,5 +1,6 @@
 """`scope` and its companions."""
 
+import os
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
@@ -18,6 +19,8 @@ def scope(
     precision: str | None = None,
     tune: bool = True,
     shard: bool = False,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    checkpoint_every: float = Request.checkpoint_every,
     gpu_memory_growth: bool = False,
     timeout: float = Request.timeout,
 ) -> AbstractContextManager[Runtime]:
@@ -33,11 +36,21 @@ def scope(
             the block.
         tune: Whether to time faster ways of running each step, and use the winner.
         shard: Spread weights and optimizer state over the devices (JAX only).
+        checkpoint_dir: Where `fit` saves its progress, and continues from when run again.
+        checkpoint_every: The least number of seconds between two saves.
         gpu_memory_growth: Take GPU memory as it is needed, instead of all at the start.
         timeout: Seconds for which another rank may be absent or silent before the job ends.
     """
     request = Request(
-        device, num_devices, precision, tune, shard, gpu_memory_growth, timeout=timeout
+        device,
+        num_devices,
+        precision,
+        tune,
+        shard,
+        gpu_memory_growth,
+        timeout=timeout,
+        checkpoint_dir=checkpoint_dir,
+        checkpoint_every=checkpoint_every,
     )
     return process().runtime_for(request).scope()
 

@@ -34,6 +34,8 @@ Examples:
 @click.option("--precision", metavar="POLICY", help="auto, or a Keras dtype policy.")
 @click.option("--no-tune", is_flag=True, help="Run every step as stock Keras does.")
 @click.option("--shard", is_flag=True, help="Spread weights over the devices (JAX).")
+@click.option("--checkpoint-dir", metavar="FOLDER", help="Save progress here, and resume from it.")
+@click.option("--checkpoint-every", type=float, help="The least seconds between two saves.")
 @click.option("--gpu-memory-growth", is_flag=True, help="Take GPU memory on demand.")
 @click.option("--timeout", type=float, help="Seconds for which a rank may be absent or silent.")
 @click.option("--hosts", metavar="HOST[:PORT],...", help="All hosts, in the same order on each.")

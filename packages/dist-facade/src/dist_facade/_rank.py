@@ -9,6 +9,7 @@ import threading
 from pathlib import Path
 
 import wrapt
+from dist_common.cluster import PREEMPTED
 from dist_common.launching import LIFELINE
 
 from ._backend import process
@@ -30,7 +31,7 @@ def main() -> None:
             runpy.run_path(script, run_name="__main__")
     except SystemExit as exit_:
         # In a group, the hook tells the other ranks; Python does not call it for an exit.
-        if exit_.code and sys.excepthook is not sys.__excepthook__:
+        if exit_.code not in (None, 0, PREEMPTED) and sys.excepthook is not sys.__excepthook__:
             sys.excepthook(SystemExit, exit_, exit_.__traceback__)
         raise
 

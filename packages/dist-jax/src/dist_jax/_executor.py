@@ -42,6 +42,9 @@ class JaxExecutor(TunableExecutor):
             self._variables = variables
             self._compile()
 
+    def build(self, batch: Tree) -> None:
+        """`begin` has done that: a stateless step can make no variable."""
+
     def _compile(self) -> None:
         shardings = None
         if self._sharding.replicated is not None:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, final
 
 import jax
@@ -76,6 +77,9 @@ class JaxTopology(Topology):
             yield self.make_default
         finally:
             keras.distribution.set_distribution(outer)
+
+    def outside_scope(self) -> AbstractContextManager[None]:
+        return contextlib.nullcontext()  # A process can make variables by itself here.
 
     def make_default(self) -> None:
         keras.distribution.set_distribution(self._distribution)

@@ -51,6 +51,13 @@ class TfExecutor(TunableExecutor):
         if any(_keras.tf_variable(variable) is not value for variable, value in self._captured):
             self._forget()
 
+    def build(self, batch: Tree) -> None:
+        if not self._eager:
+            self._stock_function(batch)
+        elif not _keras.overrides(self._model, f"{self._mode}_step"):
+            with self._topology.scope():
+                _keras.build(self._model, self._mode, batch)
+
     def _function(self, batch: Tree, xla: bool, part: bool = False) -> Any:
         """The traced step for this batch's shapes."""
         key = signature(batch), xla, part

@@ -54,6 +54,7 @@ HOOK_POINTS: dict[str, list[tuple[Any, str]]] = {
     "wrapped_mean": [(keras.metrics.MeanMetricWrapper, "update_state")],
     "metrics_result": [(trainer.BaseTrainer, "get_metrics_result")],
     "moments": [(keras.layers.BatchNormalization, "_moments")],
+    "initialize": [(Variable, "_initialize_with_initializer")],
     "seed": [(tf_random, "draw_seed")],
     "apply": [
         (BaseOptimizer, "apply"),
@@ -115,14 +116,27 @@ def recreate(variable: Any, is_chief: bool) -> None:
     """Gives a Keras variable an equal `tf.Variable`, made under the open scope."""
     old = variable._value
     copies = [copy.numpy() for copy in components(old)]
-    summed = variable.synchronization == "on_read" and variable.aggregation == "sum"
-    variable._initialize(tf.zeros_like(copies[0]) if summed else copies[0])
+    value = sum(copies) if _is_summed(variable) else copies[0]
+    variable._initialize(value)
+    if _is_summed(variable):
+        assign_total(variable, value, is_chief)
     new = components(variable._value)[0]
-    if summed and is_chief:
-        new.assign(sum(copies))
     # Optimizers file their slots under this id.
     inner = new.variables[0] if isinstance(new, ShardedVariable) else new
     getattr(inner, "_v", inner)._unique_id = old._unique_id
+
+
+def _is_summed(variable: Any) -> bool:
+    return bool(variable.synchronization == "on_read" and variable.aggregation == "sum")
+
+
+def assign_total(variable: Any, value: Any, is_chief: bool) -> None:
+    """A metric's copies add up to its value. Dividing it among them would round."""
+    if not _is_summed(variable):
+        variable.assign(value)
+        return
+    for index, copy in enumerate(components(variable._value)):
+        copy.assign(value if is_chief and not index else tf.zeros_like(value))
 
 
 def set_strategy(model: Model, optimizers: Sequence[Any], strategy: Any, moved: bool) -> None:
@@ -157,6 +171,17 @@ def unused_collective_keys(kind: Any) -> Iterator[None]:
         yield
     finally:
         kind._collective_key_base = outer
+
+
+@contextlib.contextmanager
+def outside_strategy_scope() -> Iterator[None]:
+    graph = ops.get_default_graph()
+    stacks = graph._distribution_strategy_stack, graph._variable_creator_stack
+    graph._distribution_strategy_stack, graph._variable_creator_stack = [], []
+    try:
+        yield
+    finally:
+        graph._distribution_strategy_stack, graph._variable_creator_stack = stacks
 
 
 def default_graph_restorer() -> Callable[[], None]:

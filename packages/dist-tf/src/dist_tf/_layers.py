@@ -1,4 +1,4 @@
-"""Layers whose numbers depend on the rest of the batch: batch statistics and random draws."""
+"""What layers need across replicas: batch statistics, random draws and late variables."""
 
 from collections.abc import Callable
 from typing import Any
@@ -34,7 +34,14 @@ def batch_moments(replica: Replica, stock: Stock, layer: Any, inputs: Any, mask:
 def draw_seed(replica: Replica, stock: Stock, seed: Any) -> Any:
     """The generators' states stay equal on all replicas; only the drawn seed differs."""
     drawn = stock(seed)
-    if not replica.split:
+    # An initializer, run on the side while the step is traced, is not the replica's own draw.
+    if not replica.split or (tf.executing_eagerly() and tf.is_symbolic_tensor(replica.id)):
         return drawn
     offset = tf.cast(replica.id, tf.int64) * _SEED_STRIDE
     return tf.cast(drawn, tf.int64) + tf.stack([offset, 0])
+
+
+def initialize_eagerly(replica: Replica, stock: Stock, variable: Any, initializer: Any) -> None:
+    """A custom step builds its model as it goes, and TensorFlow cannot lift that out of a trace."""
+    with tf.init_scope():
+        stock(variable, initializer)

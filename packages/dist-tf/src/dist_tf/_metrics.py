@@ -36,17 +36,22 @@ def update_wrapped_mean(
 @contextlib.contextmanager
 def counted_once(replica: Replica) -> Iterator[None]:
     """Where all replicas see the whole batch, only the first one's updates stand."""
-    variables = [] if replica.split else replica.shared.model.metrics_variables
-    replica.notes["before"] = {id(v): tf.identity(v.value) for v in variables}
+    if replica.split:
+        yield
+        return
+    model = replica.shared.model
+    replica.notes["before"] = {id(v): tf.identity(v.value) for v in model.metrics_variables}
     yield
-    for variable in variables:
+    for variable in model.metrics_variables:
         variable.assign(_own_part(replica, variable))
 
 
 def _own_part(replica: Replica, variable: Any) -> Any:
     value = tf.identity(variable.value)
-    before = replica.notes.get("before", {}).get(id(variable))
-    return value if before is None else tf.where(tf.equal(replica.id, 0), value, before)
+    if replica.split:
+        return value
+    before = replica.notes.get("before", {}).get(id(variable), tf.zeros_like(value))
+    return tf.where(tf.equal(replica.id, 0), value, before)
 
 
 @contextlib.contextmanager

@@ -87,15 +87,18 @@ class _Scheduler(Executor):
             )
         self._topology.place(self._model)
 
+    def build(self, batch: Tree) -> None:
+        if not self._built:
+            with self._topology.scope():
+                _keras.build(self._model, self._mode, batch)
+            self._built = True
+
     def stock_recipe(self) -> Recipe:
         return Recipe(fused=False, xla=False)
 
     def run_batch(self, batch: Tree, recipe: Recipe) -> Any:
         batch = as_tensors(batch)
-        if not self._built:
-            with self._topology.scope():
-                _keras.build(self._model, self._mode, batch)
-            self._built = True
+        self.build(batch)
         self._uncounted.append(self._coordinator.schedule(self._step, (batch,)))
         return self._uncounted[-1]
 

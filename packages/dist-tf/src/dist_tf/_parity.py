@@ -25,6 +25,7 @@ def install() -> None:
         "wrapped_mean": _metrics.update_wrapped_mean,
         "metrics_result": _metrics.all_results,
         "moments": _layers.batch_moments,
+        "initialize": _layers.initialize_eagerly,
         "seed": _layers.draw_seed,
         "apply": _optimizers.apply,
         "sum_gradients": _optimizers.already_summed,

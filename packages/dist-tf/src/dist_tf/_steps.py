@@ -10,7 +10,7 @@ from typing import Any, final
 import keras
 import tensorflow as tf
 from dist_common import Group, Mode, Model, Tree, logger
-from dist_common.training import arrays_in, layers_of, map_arrays, row_count
+from dist_common.training import arrays_in, layers_of, map_arrays, row_count, variables_of
 
 from . import _keras, _losses, _metrics
 from ._replica import Replica, Shared
@@ -107,24 +107,24 @@ class DistributedStep(Step):
 
     def trace(self, batch: Tree, specs: Tree, xla: bool, part: bool) -> Any:
         shared = self._prepare(batch, part)
-        unbuilt = not all(layer.built for layer in layers_of(self._model))
+        variable_count = len(variables_of(self._model))
         run = functools.partial(self._run, shared, xla, part)
         function = tf.function(lambda batch: run(batch), autograph=False).get_concrete_function(
             specs
         )
+        if len(variables_of(self._model)) > variable_count:
+            # A custom step has only now built the model, so the trace knew too little of it.
+            self._examine_losses(batch)
+            return self.trace(batch, specs, xla, part)
         if shared.obstacle and shared.split:
             self._stop_splitting(shared.obstacle)
             return self.trace(batch, specs, xla, part)
-        # A custom step has only now built the model, so that its losses can be examined.
-        if unbuilt and not any(shared.summed_losses) and any(self._examine_losses(batch)):
-            return self.trace(batch, specs, xla, part)
         return function
 
-    def _examine_losses(self, batch: Tree) -> list[bool]:
+    def _examine_losses(self, batch: Tree) -> None:
         with self._strategy.scope():
             found = _losses.find_summed(self._model, self._mode, batch)
         self._summed_losses = self._group.broadcast(found, "the tracing of a step")
-        return self._summed_losses
 
     def run_eagerly(self, batch: Tree, part: bool = False) -> Tree:
         return self._run(self._prepare(batch, part), False, part, batch)

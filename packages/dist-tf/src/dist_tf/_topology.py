@@ -42,8 +42,14 @@ class TfTopology(Topology):
             finally:
                 restore()
 
+    def outside_scope(self) -> AbstractContextManager[None]:
+        return _keras.outside_strategy_scope()
+
     def make_default(self) -> None:
         """TensorFlow's scopes must nest, so variables are made anywhere and moved on first use."""
+
+    def assign(self, variable: Any, value: Any) -> None:
+        _keras.assign_total(variable, value, is_chief=not self.group.rank)
 
     def spans_processes(self, variable: Any) -> bool:
         return False

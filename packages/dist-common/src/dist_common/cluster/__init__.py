@@ -1,7 +1,7 @@
 """Who this process is among its peers, and its line to them."""
 
 from ._cluster import DEFAULT_PORT, LOOPBACK, MAX_PROCESSES, Address, Cluster, free_ports
-from ._failure import CAUSE_FILE, PEER_FAILED
+from ._failure import CAUSE_FILE, PEER_FAILED, PREEMPTED
 from ._group import Group
 from ._rendezvous import meet, meet_through
 from ._resolve import detect_cluster
@@ -13,6 +13,7 @@ __all__ = [
     "LOOPBACK",
     "MAX_PROCESSES",
     "PEER_FAILED",
+    "PREEMPTED",
     "Address",
     "Cluster",
     "Group",

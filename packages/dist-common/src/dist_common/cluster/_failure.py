@@ -9,6 +9,8 @@ from typing import NoReturn
 
 #: The exit code of a rank that ends only because another one failed.
 PEER_FAILED = 70
+#: The exit code after SIGTERM, as a shell reports it.
+PREEMPTED = 143
 #: Names a file in which a launcher wants the first cause.
 CAUSE_FILE = "KERAS_DIST_CAUSE_FILE"
 _MAX_CAUSE = 600

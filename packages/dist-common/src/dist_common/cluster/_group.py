@@ -23,6 +23,8 @@ _LEAVING = "the end of the script"
 # How long the other ranks have to raise too, for an error to count as everyone's.
 _SETTLE_SECONDS = 3.0
 _FAREWELL_SECONDS = 1.0
+# A chief that has not begun by then may be waiting for the asker in a collective.
+_BEGIN_SECONDS = 10.0
 
 
 @final
@@ -44,6 +46,7 @@ class Group:
         self._uses: Counter[Hashable] = Counter()
         self._notices: dict[Hashable, Any] = {}
         self._askers: list[tuple[Link, tuple[int, Hashable, int]]] = []
+        self._begun: Hashable = None
         self._raised: dict[int, str] = {}
         self._own_error: BaseException | None = None
         self._settled = threading.Event()
@@ -95,7 +98,7 @@ class Group:
     def chief_does(self, topic: Hashable, work: Callable[[], T]) -> T | None:
         """The chief's result, once it has done the work. Unlike a barrier, any rank may skip this.
 
-        None where the chief did skip it.
+        None where the chief skipped it, or has not begun it in a while.
         """
         self._uses[topic] += 1
         key = self._calls, topic, self._uses[topic]
@@ -103,6 +106,7 @@ class Group:
             self._links[0].send("ask", key)
             answer: T | None = self._inboxes[self._links[0]].get()
             return answer
+        self._begun = key
         result = work()
         with self._state:
             if self._links:
@@ -110,11 +114,13 @@ class Group:
                 self._answer_askers()
         return result
 
-    def _answer_askers(self) -> None:
-        for link, key in list(self._askers):
-            if key in self._notices or key[0] < self._calls:
-                self._askers.remove((link, key))
-                link.send("answer", self._notices.get(key))
+    def _answer_askers(self, overdue: Hashable = None) -> None:
+        with self._state:
+            for link, key in list(self._askers):
+                skipped = key[0] < self._calls or key == overdue != self._begun
+                if key in self._notices or skipped:
+                    self._askers.remove((link, key))
+                    link.send("answer", self._notices.get(key))
 
     def leave(self) -> None:
         """Waits for the others, since the frameworks take a rank that exits early for a failure."""
@@ -159,9 +165,7 @@ class Group:
             raised = self._raised
             raised[rank] = cause
             if len(raised) == 1:
-                deadline = threading.Timer(_SETTLE_SECONDS, self._give_up, (raised, cause))
-                deadline.daemon = True
-                deadline.start()
+                _later(_SETTLE_SECONDS, self._give_up, raised, cause)
             if len(raised) == self.size:
                 self._raised = {}
                 self._start_afresh()
@@ -210,6 +214,7 @@ class Group:
             with self._state:
                 self._askers.append((link, content))
                 self._answer_askers()
+            _later(_BEGIN_SECONDS, self._answer_askers, content)
         elif kind == "raised":
             self._note_raised(link.peer, content)
         elif kind == "settled":
@@ -221,3 +226,9 @@ class Group:
     def _on_loss(self, link: Link, cause: str) -> None:
         if not self._left:
             self.abort(cause, told_by=link)
+
+
+def _later(seconds: float, action: Callable[..., None], *arguments: Any) -> None:
+    timer = threading.Timer(seconds, action, arguments)
+    timer.daemon = True
+    timer.start()

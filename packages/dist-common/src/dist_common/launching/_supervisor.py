@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._log import logger
-from ..cluster import CAUSE_FILE, PEER_FAILED
+from ..cluster import CAUSE_FILE, PEER_FAILED, PREEMPTED
 from ._output import Output
 from ._tasks import Task
 
@@ -87,7 +87,7 @@ def _run(
         if failed is None:
             return 0
         code = failed.process.returncode
-        if len(tasks) > 1 or cause_file.exists() or code < 0:
+        if code != PREEMPTED and (len(tasks) > 1 or cause_file.exists() or code < 0):
             logger.error("The job failed, because %s", _cause(failed, cause_file))
         return 128 - code if code < 0 else code
 

@@ -1,5 +1,6 @@
 """What a bound model keeps between calls."""
 
+from collections.abc import Callable
 from typing import final
 
 from .._contract import Mode, Model, Recipe
@@ -19,6 +20,8 @@ class Bound:
         self.explicit: set[str] = set()
         #: The validation input of the `fit` in progress.
         self.validation: Feed | None = None
+        #: Whether that `fit` has been told to save and end.
+        self.interrupted: Callable[[], bool] = lambda: False
         self._runners: dict[Mode, tuple[object, Runner]] = {}
 
     def move_to(self, runtime: Runtime) -> None:

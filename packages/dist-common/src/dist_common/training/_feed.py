@@ -1,14 +1,37 @@
 """A call's input, cut into epochs and packed for an executor."""
 
+import collections
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, final
 
 from .._contract import Block, Tree
 from . import _keras
 
 # What is assumed of a stream that does not know its length.
 _UNKNOWN_LENGTH = 256
+
+
+@final
+class Round:
+    """The batches between two visits to the callbacks, read as they are needed."""
+
+    def __init__(self, groups: Iterator[tuple[int, int, Iterator[Any]]]) -> None:
+        self._groups = groups
+        self.last_step = -1
+        self.executions = 0
+        self.ran_out = False
+
+    def __iter__(self) -> Iterator[Any]:
+        for first_step, last_step, source in self._groups:
+            self.ran_out = True
+            for item in itertools.islice(source, last_step - first_step + 1):
+                self.ran_out, self.last_step = False, last_step
+                yield item
+            if self.ran_out:
+                return
+            self.executions += 1
 
 
 class Feed(ABC):
@@ -30,6 +53,27 @@ class Feed(ABC):
         for item in self.epochs.open():
             return self.batch(item)
         raise no_data()
+
+    def skip(self, items: Iterable[Any]) -> Tree:
+        """Passes over what an earlier run has trained on, and returns the first batch of it."""
+        first = None
+        for item in items:
+            first = self.batch(item) if first is None else first
+        return first
+
+    def replay_epoch(self) -> Tree:
+        """Leaves the input as one epoch of training would, reading as little as that allows."""
+        epochs = self.epochs
+        groups = epochs.groups()
+        # Where the next epoch starts the input over, it is enough to have opened it.
+        starts_over = not epochs.steps_per_epoch and epochs.num_batches is not None
+        read = Round(itertools.islice(groups, 1) if starts_over else groups)
+        first = self.skip(read)
+        if read.ran_out or (epochs.data_adapter.num_batches is None and starts_over):
+            epochs.ran_out()
+        else:
+            collections.deque(groups, maxlen=0)
+        return first
 
     def refresh(self) -> None:  # noqa: B027
         """Picks up what a callback may have changed in place."""

@@ -13,6 +13,7 @@ import keras
 import numpy as np
 from keras.src.backend.common import global_state
 from keras.src.models.model import Trainer
+from keras.src.random import seed_generator
 from keras.src.saving import saving_api
 from keras.src.trainers.data_adapters import array_slicing, data_adapter_utils
 from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter, can_convert_arrays
@@ -40,6 +41,19 @@ SAVE_FUNCTIONS = [
 ]
 BACKUP = keras.callbacks.BackupAndRestore, "_save_model"
 MAKE_FOLDERS = file_utils, "makedirs"
+#: What Keras's own callbacks carry from one epoch or batch to the next.
+CALLBACK_STATE = {
+    keras.callbacks.EarlyStopping: ("best", "best_epoch", "best_weights", "stopped_epoch", "wait"),
+    keras.callbacks.History: ("epoch", "history"),
+    keras.callbacks.ModelCheckpoint: (
+        "best",
+        "_batches_seen_since_last_saving",
+        "_last_batch_seen",
+    ),
+    keras.callbacks.ReduceLROnPlateau: ("best", "cooldown_counter", "wait"),
+    keras.callbacks.SwapEMAWeights: ("_ema_weights_in_model",),
+    keras.callbacks.TensorBoard: ("_global_test_batch", "_global_train_batch"),
+}
 ADDITIONAL_LOSS = BaseTrainer, "_aggregate_additional_loss"
 
 
@@ -72,6 +86,18 @@ def hook_once(owner: Any, name: str, callback: Callable[[], object]) -> None:
 def session_token() -> object:
     """Changes with every `clear_session`."""
     return global_state.GLOBAL_STATE_TRACKER
+
+
+def global_seed_state() -> Any | None:
+    """Of the generator behind `keras.random` calls that are given no seed."""
+    generator = global_state.get_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR)
+    return generator and generator.state.numpy()
+
+
+def set_global_seed_state(state: Any | None) -> None:
+    generator = global_state.get_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR)
+    if generator is not None and state is not None:
+        generator.state.assign(state)
 
 
 def layers_of(model: Model) -> list[Any]:

@@ -3,6 +3,7 @@
 The signatures, the order of callbacks and the results are those of Keras's own methods.
 """
 
+import contextlib
 import warnings
 from typing import Any
 
@@ -12,6 +13,7 @@ from .._contract import Mode, Tree
 from .._per_process import PerProcess, is_marked, unmarked
 from . import _keras
 from ._bound import Bound
+from ._checkpoints import Checkpoints
 from ._feed import Feed
 from ._inputs import open_feed
 from ._observers import runs_user_code
@@ -60,25 +62,44 @@ def fit(
         )
     callbacks = _begin(bound, "train", feed, callbacks, verbose, epochs)
     model.stop_training = False
-    logs: _keras.Logs = {}
-    callbacks.on_train_begin()
-    epoch_numbers = range(_keras.first_epoch(model, initial_epoch), epochs)
-    refresh = any(group.gather(runs_user_code(callbacks), "the start of fit"))
-    runner = bound.runner("train")
-    for epoch in epoch_numbers:
-        model.reset_metrics()
-        callbacks.on_epoch_begin(epoch)
-        if refresh:
-            # Such a callback may have changed the arrays, or compiled the model again.
-            feed.refresh()
-            runner = bound.runner("train")
-            runner.begin(feed.peek)
-        logs = _keras.final_logs(model, runner.run_pass(feed, callbacks))
-        if validation and _keras.should_validate(model, epoch, validation_freq):
-            logs.update(validation.run(callbacks, refresh))
-        callbacks.on_epoch_end(epoch, logs)
-        if runner.agree_to_stop():
-            break
+    checkpoints = None
+    if bound.runtime.plan.checkpoint_dir:
+        checkpoints = Checkpoints(
+            bound,
+            feed,
+            callbacks,
+            initial_epoch=initial_epoch,
+            shuffle=shuffle,
+            steps_per_epoch=steps_per_epoch,
+        )
+    with checkpoints.active() if checkpoints else contextlib.nullcontext():
+        callbacks.on_train_begin()
+        remaining = range(_keras.first_epoch(model, initial_epoch), epochs)
+        remaining, logs = checkpoints.resume(remaining) if checkpoints else (remaining, {})
+        refresh = any(group.gather(runs_user_code(callbacks), "the start of fit"))
+        runner = bound.runner("train")
+        for epoch in remaining:
+            model.reset_metrics()
+            callbacks.on_epoch_begin(epoch)
+            if refresh:
+                # Such a callback may have changed the arrays, or compiled the model again.
+                feed.refresh()
+                runner = bound.runner("train")
+                runner.begin(feed.peek)
+            if checkpoints:
+                logs = checkpoints.train_epoch(epoch)
+            else:
+                logs = _keras.final_logs(model, runner.run_pass(feed, callbacks))
+            if validation and _keras.should_validate(model, epoch, validation_freq):
+                validation_logs = validation.run(callbacks, refresh)
+                if checkpoints:
+                    checkpoints.after_validation(logs)
+                logs.update(validation_logs)
+            callbacks.on_epoch_end(epoch, logs)
+            if runner.agree_to_stop():
+                break
+        if checkpoints:
+            checkpoints.finish(logs, trained=bool(remaining))
     if isinstance(model.optimizer, keras.optimizers.Optimizer) and epochs > 0:
         model.optimizer.finalize_variable_values(model.trainable_weights)
     callbacks.on_train_end(logs=logs)
@@ -140,6 +161,7 @@ def evaluate(
     model = bound.model
     _keras.assert_compiled(model, "evaluate")
     feed = bound.validation if kwargs.pop(_keras.CACHED_VALIDATION, False) else None
+    halt = bound.interrupted if feed else lambda: False
     if kwargs:
         raise ValueError(f"Arguments not recognized: {kwargs}")
     feed = feed or _feed(bound, x, y, sample_weight, batch_size, steps)
@@ -147,7 +169,7 @@ def evaluate(
     model.stop_evaluating = False
     callbacks.on_test_begin()
     model.reset_metrics()
-    last_step_logs = bound.runner("test").run_pass(feed, callbacks)
+    last_step_logs = bound.runner("test").run_pass(feed, callbacks, halt=halt)
     logs = _keras.pythonify_logs(_keras.final_logs(model, last_step_logs))
     callbacks.on_test_end(logs)
     return logs if return_dict else _keras.in_metrics_order(model, logs)

@@ -1,22 +1,26 @@
 """One pass over a feed: reads rounds of batches, dispatches them and tells the callbacks."""
 
+import contextlib
 import itertools
 import time
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, final
 
 import numpy as np
 
-from .._contract import Block, Mode, Model, Recipe, Tree, TunableExecutor
+from .._contract import Block, Mode, Model, Part, Recipe, Tree, TunableExecutor
 from .._runtime import Runtime
-from ._feed import BlockFeed, Feed, no_data
+from ._feed import BlockFeed, Feed, Round, no_data
 from ._inputs import one_batch
+from ._memory import advice, is_out_of_memory
 from ._observers import watches_batches
 from ._policy import is_mixed
+from ._signals import InterruptGuard
 from ._state import agree_on_state
-from ._trees import map_arrays
+from ._trees import map_arrays, row_count
 from ._tuner import Choice, Tuner
 
 # Long enough to hide a dispatch, short enough for the progress bar and for Ctrl-C.
@@ -40,25 +44,23 @@ class _Progress:
             self.pace *= 8 if seconds < _ROUND_SECONDS / 50 else 2
 
 
-@final
-class _Round:
-    """The batches between two visits to the callbacks, read as they are needed."""
+class Pauses(ABC):
+    """Lets a checkpoint be taken between two rounds, and an epoch be entered in the middle."""
 
-    def __init__(self, groups: Iterator[tuple[int, int, Iterator[Any]]]) -> None:
-        self._groups = groups
-        self.last_step = -1
-        self.executions = 0
-        self.ran_out = False
+    #: How many of the epoch's steps an earlier run has done.
+    steps_done = 0
 
-    def __iter__(self) -> Iterator[Any]:
-        for first_step, last_step, source in self._groups:
-            self.ran_out = True
-            for item in itertools.islice(source, last_step - first_step + 1):
-                self.ran_out, self.last_step = False, last_step
-                yield item
-            if self.ran_out:
-                return
-            self.executions += 1
+    @abstractmethod
+    def caught_up(self, first_batch: Tree) -> None:
+        """Those steps' batches have been passed over."""
+
+    @abstractmethod
+    def wanted(self) -> bool:
+        """If so on any rank, all pause after the same step."""
+
+    @abstractmethod
+    def pause(self, steps_done: int, logs: Any) -> None:
+        """The variables are current, and the callbacks have heard of every step."""
 
 
 @final
@@ -70,7 +72,12 @@ class Runner:
         self._mode: Mode = mode
         self._topology = runtime.topology
         self._group = runtime.topology.group
+        self._runtime = runtime
+        self._guard = InterruptGuard()
         self._begun = False
+        #: The latest that was chosen.
+        self.recipe: Recipe | None = None
+        self._pinned: Recipe | None = None
         self._widen = mode == "predict" and is_mixed(runtime.plan.policy)
         self.executor = runtime.topology.executor(model, mode)
         self._tuner = None
@@ -85,44 +92,94 @@ class Runner:
             agree_on_state(self._model, self._topology)
         self._begun = True
 
+    def pin(self, recipe: Recipe | None) -> None:
+        """The next choice is the one that an interrupted run made."""
+        self.recipe = self._pinned = recipe
+
+    def ready(self, feed: Feed, first_batch: Tree, callbacks: Any) -> None:
+        """Does what precedes the first step: makes the variables and chooses the recipe."""
+        self.executor.build(first_batch.batch if isinstance(first_batch, Part) else first_batch)
+        self._choose(feed, first_batch, self._is_watched(callbacks))
+
+    def _is_watched(self, callbacks: Any) -> bool:
+        return any(self._group.gather(watches_batches(callbacks, self._mode), "an epoch"))
+
+    def _choose(self, feed: Feed, sample: Tree, watched: bool) -> Choice:
+        choice = Choice(self.executor.stock_recipe(), capacity=1)
+        if self._tuner and isinstance(feed, BlockFeed):
+            choice = self._tuner.choose(feed, sample, watched, self._pinned)
+        self.recipe, self._pinned = choice.recipe, None
+        self._progress.setdefault(feed, _Progress()).choice = choice
+        return choice
+
+    @contextlib.contextmanager
+    def _running(self, batch_size: int | None) -> Iterator[None]:
+        """However it ends, the model's variables are current afterwards."""
+        with self._guard.watching():
+            try:
+                try:
+                    yield
+                finally:
+                    with self._guard:
+                        self.executor.sync()
+            except Exception as error:
+                if is_out_of_memory(error):
+                    error.add_note(advice(self._model, self._runtime, batch_size))
+                raise
+
     def run_batch(self, batch: Tree) -> Tree:
         batch = one_batch(batch, self._group)
         self.begin(lambda: batch)
-        try:
-            result = self.executor.run_batch(batch, self.executor.stock_recipe())
-        finally:
-            self.executor.sync()
-        return self._fetch(result)
+        with self._running(row_count(batch)):
+            with self._guard:
+                result = self.executor.run_batch(batch, self.executor.stock_recipe())
+            return self._fetch(result)
 
-    def run_pass(self, feed: Feed, callbacks: Any) -> Tree:
+    def run_pass(
+        self,
+        feed: Feed,
+        callbacks: Any,
+        pauses: Pauses | None = None,
+        halt: Callable[[], bool] = lambda: False,
+    ) -> Tree:
         """Returns the last step's logs, or all predictions."""
         progress = self._progress.setdefault(feed, _Progress())
         outputs: list[Tree] = []
+
+        def report(last_step: int, results: _Results) -> None:
+            if self._mode == "predict":
+                parts = [self._fetch(result, count) for result, count in results]
+                outputs.extend(parts)
+                logs = {"outputs": self._join(parts)} if results.watched else None
+            else:
+                logs = progress.logs = self._fetch(results[-1][0])
+            getattr(callbacks, f"on_{self._mode}_batch_end")(last_step, logs)
+
         try:
-            for last_step, results in self._rounds(feed, callbacks, progress):
-                if self._mode == "predict":
-                    parts = [self._fetch(result, count) for result, count in results]
-                    outputs += parts
-                    logs = {"outputs": self._join(parts)} if results.watched else None
-                else:
-                    logs = progress.logs = self._fetch(results[-1][0])
-                getattr(callbacks, f"on_{self._mode}_batch_end")(last_step, logs)
+            with self._running(getattr(feed.epochs.data_adapter, "batch_size", None)):
+                self._run_rounds(feed, callbacks, report, pauses, halt)
         finally:
-            self.executor.sync()
             feed.epochs.abandon()
         if progress.choice is None:
             raise no_data()
         return feed.in_row_order(self._join(outputs)) if self._mode == "predict" else progress.logs
 
-    def _rounds(
-        self, feed: Feed, callbacks: Any, progress: _Progress
-    ) -> Iterator[tuple[int, "_Results"]]:
-        """Yields each round's results: at once if watched, else when the next round is queued."""
-        watched = any(self._group.gather(watches_batches(callbacks, self._mode), "an epoch"))
-        stopped = self.agree_to_stop()
-        group_size = feed.epochs.steps_per_execution
+    def _run_rounds(
+        self,
+        feed: Feed,
+        callbacks: Any,
+        report: Callable[[int, "_Results"], None],
+        pauses: Pauses | None,
+        halt: Callable[[], bool],
+    ) -> None:
+        """Reports each round at once if it is watched, and otherwise when the next is queued."""
+        progress = self._progress[feed]
+        watched, group_size = self._is_watched(callbacks), feed.epochs.steps_per_execution
         groups = feed.epochs.groups()
-        waiting = None
+        if pauses and pauses.steps_done:
+            done = Round(itertools.islice(groups, pauses.steps_done // group_size))
+            pauses.caught_up(feed.skip(done))
+        stopped, waiting = self.agree_to_stop(), None
         for group in groups:
             started = time.perf_counter()
             if watched:
@@ -131,59 +188,65 @@ class Runner:
             if steps := feed.epochs.num_batches:
                 # Asking past the last group would end a PyDataset's epoch ahead of its steps.
                 more = min(more, (steps - group[0] - 1) // group_size)
-            round_ = _Round(itertools.chain([group], itertools.islice(groups, more)))
-            results = self._dispatch(feed, iter(round_), progress, watched)
-            if results:
+            round_ = Round(itertools.chain([group], itertools.islice(groups, more)))
+            if results := self._dispatch(feed, iter(round_), watched):
                 if waiting:
-                    yield waiting
+                    report(*waiting)
                 waiting = round_.last_step, results
             if waiting and (watched or (steps and round_.last_step + 1 >= steps)):
-                yield waiting
+                report(*waiting)
                 waiting = None
             elif round_.executions == progress.pace:
                 progress.adjust_pace(time.perf_counter() - started)
             if round_.ran_out:
                 feed.epochs.ran_out()
                 break
-            if self.agree_to_stop(progress):
+            stopped, pause, progress.pace = self._agree(
+                halt(), bool(pauses and pauses.wanted()), progress.pace
+            )
+            if stopped:
                 break
+            if pauses and pause:
+                if waiting:
+                    report(*waiting)
+                waiting = None
+                with self._guard:
+                    self.executor.sync()
+                pauses.pause(round_.last_step + 1, progress.logs)
         if waiting:
-            yield waiting
+            report(*waiting)
 
-    def _dispatch(
-        self, feed: Feed, items: Iterator[Any], progress: _Progress, watched: bool
-    ) -> "_Results":
-        results = _Results(watched)
-        if progress.choice is None:
+    def _dispatch(self, feed: Feed, items: Iterator[Any], watched: bool) -> "_Results":
+        results, choice = _Results(watched), self._progress[feed].choice
+        if choice is None:
             first = list(itertools.islice(items, 1))
             if not first:
                 return results
-            progress.choice = Choice(self.executor.stock_recipe(), capacity=1)
-            if self._tuner and isinstance(feed, BlockFeed):
-                progress.choice = self._tuner.choose(feed, feed.batch(first[0]), watched)
+            choice = self._choose(feed, feed.batch(first[0]), watched)
             items = itertools.chain(first, items)
-        executor, recipe = self.executor, progress.choice.recipe
-        if not recipe.fused:
-            results += ((executor.run_batch(feed.batch(item), recipe), None) for item in items)
-            return results
-        assert isinstance(feed, BlockFeed) and isinstance(executor, TunableExecutor)
-        for work in feed.pack(items, progress.choice.capacity):
-            if isinstance(work, Block):
-                results.append((executor.run_block(work, recipe), work.count))
-            else:
-                results.append((executor.run_batch(work, executor.stock_recipe()), None))
+        executor, single = self.executor, choice.recipe
+        work_items: Iterator[Any] = map(feed.batch, items)
+        if isinstance(feed, BlockFeed) and choice.recipe.fused:
+            work_items, single = feed.pack(items, choice.capacity), executor.stock_recipe()
+        for work in work_items:
+            with self._guard:
+                if isinstance(work, Block) and isinstance(executor, TunableExecutor):
+                    results.append((executor.run_block(work, choice.recipe), work.count))
+                else:
+                    results.append((executor.run_batch(work, single), None))
         return results
 
-    def agree_to_stop(self, progress: _Progress | None = None) -> bool:
-        """One rank's wish stops all at the same step. The next round's length is the chief's."""
+    def agree_to_stop(self) -> bool:
+        return self._agree(halt=False, pause=False, pace=0)[0]
+
+    def _agree(self, halt: bool, pause: bool, pace: int) -> tuple[bool, bool, int]:
+        """One rank's wish to stop or to pause holds for all. The pace is the chief's."""
         flag = _STOP_FLAGS[self._mode]
-        own = bool(getattr(self._model, flag)), progress.pace if progress else 0
-        wishes, paces = zip(*self._group.gather(own, f"a {self._mode} step"), strict=True)
-        if progress:
-            progress.pace = paces[0]
-        if any(wishes):
+        own = halt or bool(getattr(self._model, flag)), pause, pace
+        stops, pauses, paces = zip(*self._group.gather(own, f"a {self._mode} step"), strict=True)
+        if any(stops):
             setattr(self._model, flag, True)
-        return any(wishes)
+        return any(stops), any(pauses), paces[0]
 
     def _fetch(self, result: Any, count: int | None = None) -> Tree:
         fetched = self.executor.fetch(result)

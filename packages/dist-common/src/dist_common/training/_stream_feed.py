@@ -10,7 +10,7 @@ from .._contract import Block, Topology, Tree
 from ..cluster import Group
 from . import _keras
 from ._feed import BlockFeed
-from ._trees import arrays_in, is_dense, map_arrays, signature
+from ._trees import arrays_in, is_dense, map_arrays, row_count, signature
 
 
 @final
@@ -30,6 +30,11 @@ class StreamFeed(BlockFeed):
     def batch(self, item: Tree) -> Tree:
         return item
 
+    def skip(self, items: Iterable[Tree]) -> Tree:
+        # Which batches go into blocks depends on the shapes seen before.
+        runs = itertools.groupby(items, self._is_usual)
+        return super().skip(item for _, run in runs for item in run)
+
     def trial_block(self, sample: Tree, capacity: int) -> Block:
         return _stack(itertools.repeat(sample, capacity), capacity)
 
@@ -44,7 +49,7 @@ class StreamFeed(BlockFeed):
 
     def _is_usual(self, batch: Tree) -> bool:
         shapes = signature(batch)
-        if self._usual is None and is_dense(batch):
+        if self._usual is None and row_count(batch) and is_dense(batch):
             self._usual = shapes
         if shapes != self._usual and len(self._unusual_ones) < 2:
             self._unusual_ones.add(shapes)

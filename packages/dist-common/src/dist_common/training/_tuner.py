@@ -68,7 +68,7 @@ class Tuner:
             self._recipes[key] = self._executor.other_recipes(batch)
         return list(filter(self._allows, [self._executor.stock_recipe(), *self._recipes[key]]))
 
-    def choose(self, feed: BlockFeed, sample: Tree, watched: bool) -> Choice:
+    def choose(self, feed: BlockFeed, sample: Tree, watched: bool, pinned: Recipe | None) -> Choice:
         stock = self._executor.stock_recipe()
         allowed = self._allowed(sample)
         self._steps_asked += feed.expected_steps
@@ -79,6 +79,8 @@ class Tuner:
             limit = _MAX_BLOCK_BYTES[self._runtime.device_type] // max(1, size_in_bytes(sample))
             capacity = _MAX_BLOCK_STEPS if feed.resident else min(limit, _MAX_BLOCK_STEPS)
         candidates = [r for r in allowed if capacity > 1 or not r.fused] or [stock]
+        if pinned in candidates:
+            return Choice(pinned, capacity)
         if self._runtime.plan.tune and len(candidates) > 1 and self._steps_asked >= _MIN_STEPS:
             winner = self._verdict(feed, sample, candidates, capacity).winner
             return Choice(candidates[winner], capacity)

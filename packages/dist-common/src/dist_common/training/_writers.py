@@ -41,7 +41,9 @@ def _save(
     whereabouts = path if _keras.is_remote(path) else str(Path(path).absolute())
 
     def write(target: str) -> None:
-        stock(model, target, *args, **kwargs)
+        # Keras makes a throw-away optimizer while saving.
+        with topology.outside_scope():
+            stock(model, target, *args, **kwargs)
 
     def write_whole() -> str:
         overwrite = args[0] if args else kwargs.get("overwrite", True)

@@ -1,0 +1,227 @@
+"""Promise 3: a run that was stopped continues to the same weights, bit for bit."""
+
+import itertools
+import os
+import random
+import shutil
+import signal
+import threading
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from dist_common.training import _checkpoints
+from keras import callbacks, layers, optimizers
+
+from .cases import Subclassed
+from .harness import ON_TENSORFLOW, assert_close, compiled, fit, network, seeded, table
+from .test_inputs import BATCHES, Batches
+
+if ON_TENSORFLOW:
+    import tensorflow as tf
+
+X, Y = table()
+SAMPLES = Path(__file__).parent / "samples"
+
+
+@pytest.fixture
+def run(scope, tmp_path):
+    """Runs a script as a new process would, with its checkpoints in one folder."""
+
+    def run_script(script, folder=tmp_path / "run", **options):
+        _checkpoints._finished.clear()
+        with scope(checkpoint_dir=folder, **options):
+            return seeded(script)
+
+    return run_script
+
+
+def terminate(hook, turn):
+    """Sends this process SIGTERM on that call of the hook."""
+    calls = itertools.count(1)
+
+    def maybe_terminate(*args, **kwargs):
+        if next(calls) == turn:
+            signal.raise_signal(signal.SIGTERM)
+
+    return callbacks.LambdaCallback(**{hook: maybe_terminate})
+
+
+def assert_preempted(run, script, **options):
+    with pytest.raises(SystemExit, match="143"):
+        run(script, **options)
+
+
+def noisy_model():
+    model = network(layers.Dropout(0.3), layers.BatchNormalization())
+    return compiled(model, optimizers.Adam(0.05, use_ema=True), metrics=["accuracy"])
+
+
+INPUTS = {
+    "arrays": lambda: {"x": X, "y": Y, "batch_size": 10, "shuffle": True},
+    "py_dataset": lambda: {"x": Batches(), "shuffle": True},
+    "generator": lambda: {"x": (b for b in itertools.cycle(BATCHES)), "steps_per_epoch": 7},
+}
+if ON_TENSORFLOW:
+    INPUTS["tf_data"] = lambda: {
+        "x": tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(99, seed=1).batch(10)
+    }
+
+
+@pytest.mark.parametrize("kind", INPUTS)
+def test_stops_in_steps_and_validation_change_nothing(kind, run, tmp_path, force):
+    force("fused")
+
+    def script(*extra):
+        model = noisy_model()
+        options = {"shuffle": False, "epochs": 5, "verbose": 0, "validation_data": (X, Y)}
+        history = model.fit(**options | INPUTS[kind](), callbacks=extra).history
+        return model.get_weights(), history
+
+    weights, history = run(script, tmp_path / "uninterrupted")
+    for stop in [("on_epoch_begin", 3), ("on_test_begin", 1)]:
+        assert_preempted(run, lambda stop=stop: script(terminate(*stop)))
+    resumed = run(script)
+    assert_close(resumed[0], weights, tolerance=0)
+    assert_close(resumed[1], history, tolerance=1e-6)
+
+
+class Tally(callbacks.Callback):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.seen.append((batch, np.float32(logs["loss"])))
+
+    def get_state(self):
+        return {"seen": self.seen}
+
+    def set_state(self, state):
+        self.seen = state["seen"]
+
+
+def test_callbacks_remember(run, tmp_path):
+    def script(name, *extra):
+        tally = Tally()
+        steering = [
+            callbacks.LearningRateScheduler(lambda epoch, rate: rate * 1.5),
+            callbacks.ReduceLROnPlateau(patience=2, factor=0.5),
+            callbacks.EarlyStopping(patience=4, restore_best_weights=True),
+            callbacks.CSVLogger(tmp_path / name),
+        ]
+        model = compiled(Subclassed(), optimizers.SGD(0.5))
+        result = fit(
+            model, epochs=30, validation_data=(X, 1 - Y), callbacks=[tally, *steering, *extra]
+        )
+        rows = [line.split(",")[0] for line in (tmp_path / name).read_text().splitlines()]
+        return result, [batch for batch, _ in tally.seen], rows
+
+    expected = run(lambda: script("a.csv"), tmp_path / "uninterrupted")
+    assert 4 < len(expected[0]["history"]["loss"]) < 30
+    assert_preempted(run, lambda: script("b.csv", terminate("on_train_batch_end", 14)))
+    for _ in ("resumed", "finished"):
+        assert_close(run(lambda: script("b.csv")), expected, tolerance=1e-6)
+
+
+def test_several_fits_and_a_finished_run(run, tmp_path, caplog):
+    def script(*extra, epochs=3):
+        model = noisy_model()
+        first = fit(model, shuffle=True)["weights"]
+        model.layers[0].trainable = False
+        return first, fit(compiled(model), epochs=epochs, shuffle=True, callbacks=extra)["weights"]
+
+    expected = run(lambda: script(epochs=4), tmp_path / "uninterrupted")
+    assert_preempted(run, lambda: script(terminate("on_epoch_begin", 2)))
+    finished = run(script)
+    caplog.clear()
+    assert_close(run(lambda: script(terminate("on_epoch_begin", 1))), finished, tolerance=0)
+    assert caplog.text.count("is not trained again") == 2
+    assert_close(run(lambda: script(epochs=4)), expected, tolerance=0)
+
+
+def test_a_crash_loses_only_the_steps_since_the_last_save(run, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(_checkpoints, "_SPACING", 0)
+
+    def crash(epoch, logs):
+        if epoch == 2:
+            raise MemoryError
+
+    def script(*extra):
+        return fit(noisy_model(), epochs=4, shuffle=True, callbacks=extra)["weights"]
+
+    with pytest.raises(MemoryError):
+        run(lambda: script(callbacks.LambdaCallback(on_epoch_end=crash)), checkpoint_every=0)
+    assert_close(run(script), run(script, tmp_path / "uninterrupted"), tolerance=0)
+    assert "Resuming from" in caplog.text
+
+
+@pytest.mark.several_devices
+def test_resuming_on_another_topology(run):
+    def script(*extra):
+        return fit(
+            compiled(network(layers.BatchNormalization()), "adam"), epochs=4, callbacks=extra
+        )
+
+    assert_preempted(run, lambda: script(terminate("on_epoch_begin", 2)), shard=not ON_TENSORFLOW)
+    assert_preempted(run, lambda: script(terminate("on_epoch_begin", 2)), num_devices=1)
+    assert_close(run(script, num_devices=2), seeded(script))
+
+
+def test_another_runs_checkpoint_is_refused_and_kept(run, tmp_path):
+    run(lambda: fit(compiled()))
+    before = {path: path.read_bytes() for path in (tmp_path / "run").iterdir()}
+    for script, difference in [
+        (lambda: fit(compiled(), *table(100)), "number of rows: 103 then, 100 now"),
+        (lambda: fit(compiled(), batch_size=16), "batch size: 32 then, 16 now"),
+        (
+            lambda: fit(compiled(network(layers.Dense(3)))),
+            r"weight shapes: \(8, 1\) then, \(8, 3\)",
+        ),
+        (lambda: fit(compiled(optimizer="adam")), "optimizer: SGD then, Adam now"),
+        (lambda: fit(compiled(optimizer=optimizers.SGD(0.5))), "learning_rate: 0.1"),
+    ]:
+        with pytest.raises(ValueError, match=difference):
+            run(script)
+    assert {path: path.read_bytes() for path in (tmp_path / "run").iterdir()} == before
+
+
+def sample_script(*extra):
+    """What made the stored samples, which were stopped in the second epoch. Never change it."""
+    model = keras.Sequential([keras.Input((6,)), layers.Dense(1, kernel_initializer="ones")])
+    compiled(model, optimizers.SGD(0.05, momentum=0.5), "mse")
+    return fit(model, epochs=3, callbacks=[callbacks.EarlyStopping("loss", patience=5), *extra])
+
+
+def test_a_checkpoint_of_format_1_still_resumes(run, tmp_path, caplog):
+    shutil.copytree(SAMPLES / "format-1" / keras.backend.backend(), tmp_path / "run")
+    assert_close(run(sample_script), seeded(sample_script))
+    assert "in epoch 2" in caplog.text
+
+
+def test_ctrl_c_always_leaves_the_model_usable(scope):
+    with scope(tune=False):
+        model = compiled(optimizer="adam")
+        fit(model)
+    for delay in random.Random(0).choices(range(1, 40), k=20):
+        timer = threading.Timer(delay / 1000, os.kill, (os.getpid(), signal.SIGINT))
+        arm = callbacks.LambdaCallback(on_train_begin=lambda _, timer=timer: timer.start())
+        with pytest.raises(KeyboardInterrupt):
+            fit(model, epochs=10**6, callbacks=[arm])
+        assert np.isfinite(fit(model, epochs=1)["weights"][0]).all()
+
+
+def test_running_out_of_memory_gives_advice_with_numbers(scope):
+    def hoard(x):
+        grid = keras.ops.tile(x[:, :1], (1, 2**20))
+        return x + keras.ops.sum(
+            keras.ops.sort(grid[:, :, None] * grid[:, None, :])[:, 0, :1], 1, True
+        )
+
+    with scope(num_devices=1):
+        model = compiled(network(layers.Lambda(hoard, output_shape=(8,))))
+        with pytest.raises(
+            Exception, match=r"(?s)32 of the batch's 32 rows.*batch_size=16.*shard=True"
+        ):
+            model.evaluate(X, Y, verbose=0)
