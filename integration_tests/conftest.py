@@ -13,10 +13,12 @@ from dist_common.training import _tuner
 from hypothesis import HealthCheck, Phase, settings
 
 RECIPES = {
-    "plain": None,
+    "plain": lambda recipe, stock: False,
     "fused": lambda recipe, stock: recipe == Recipe(True, stock.xla),
     "xla": lambda recipe, stock: recipe == Recipe(False, True),
     "fused-xla": lambda recipe, stock: recipe == Recipe(True, True),
+    "rewritten": lambda recipe, stock: recipe.rewrites and not recipe.fused,
+    "fused-rewritten": lambda recipe, stock: recipe.rewrites and recipe.fused,
 }
 
 
@@ -87,9 +89,9 @@ def force(monkeypatch):
 
     def force_recipe(name):
         def verdict(self, feed, sample, candidates, capacity):
-            wanted = RECIPES[name] or (lambda *_: False)
+            wanted = RECIPES[name]
             matches = [i for i, recipe in enumerate(candidates) if wanted(recipe, candidates[0])]
-            return _tuner._verdicts.Verdict(matches[0] if matches else 0, complete=True)
+            return _tuner._verdicts.Verdict(matches[-1] if matches else 0, complete=True)
 
         monkeypatch.setattr(_tuner, "_MIN_STEPS", 0)
         monkeypatch.setattr(_tuner, "_MIN_STEPS_PER_PASS", 0)

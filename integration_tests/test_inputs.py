@@ -104,7 +104,11 @@ def test_an_endless_generator_carries_on_across_epochs(scope):
 
 
 def test_arrays_too_large_to_keep_on_the_device(scope, monkeypatch):
-    monkeypatch.setattr("dist_common.training._array_feed.ArrayFeed._resident_budget", lambda _: 0)
+    def upload(table):
+        raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    with scope() as runtime:
+        monkeypatch.setattr(runtime.topology, "upload", upload)
     assert_same_as_stock(lambda: fit(compiled(), batch_size=10, shuffle="batch"), scope)
 
 

@@ -93,7 +93,7 @@ def test_a_batch_callback_reads_and_writes_weights_and_stops(scope):
 def test_training_goes_on_after_ema_weights_were_copied_in(scope):
     with scope():
         model = compiled(optimizer=optimizers.SGD(0.1, use_ema=True))
-    first, second = fit(model), fit(model)
+    first, _, second = fit(model), model.evaluate(X, Y, verbose=0), fit(model)
     assert second["history"]["loss"][-1] < first["history"]["loss"][0]
 
 

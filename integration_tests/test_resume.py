@@ -200,7 +200,10 @@ def test_a_checkpoint_of_format_1_still_resumes(run, tmp_path, caplog):
     assert "in epoch 2" in caplog.text
 
 
-def test_ctrl_c_always_leaves_the_model_usable(scope):
+def test_ctrl_c_always_leaves_the_model_usable(scope, request):
+    # A job that a shell put in the background starts with Ctrl-C ignored.
+    outer = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, outer))
     with scope(tune=False):
         model = compiled(optimizer="adam")
         fit(model)

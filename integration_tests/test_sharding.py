@@ -87,7 +87,11 @@ def test_a_sharded_step_needs_less_memory_than_the_model(scope, replicas):
         batch = (np.ones((24, 480), "float32"),) * 2
         executor = runtime.topology.executor(model, "train")
         executor.begin(lambda: batch)
-        step = executor._one.lower(executor._state(), executor._send(batch)).compile()
+        step = (
+            executor._program(executor.stock_recipe())
+            .lower(executor._state(), executor._send(batch))
+            .compile()
+        )
     memory = step.memory_analysis()
     whole = 3 * 4 * model.count_params()
     assert memory.argument_size_in_bytes <= 1.2 / replicas * whole

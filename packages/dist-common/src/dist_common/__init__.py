@@ -26,6 +26,7 @@ from ._plan import Inventory, Layout, Plan, decide
 from ._process import Process
 from ._request import DEVICE_TYPES, Request, one_of
 from ._runtime import Runtime
+from ._verdicts import cache_folder
 from .cluster import Cluster, Group
 
 __all__ = [
@@ -54,6 +55,7 @@ __all__ = [
     "Tpu",
     "Tree",
     "TunableExecutor",
+    "cache_folder",
     "check_same_layout",
     "decide",
     "detect",

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -28,10 +28,14 @@ class Recipe:
     #: Many steps per dispatch, in a compiled loop.
     fused: bool
     xla: bool
+    #: Names of the backend's own changes to how the step is computed.
+    rewrites: tuple[str, ...] = ()
+    #: The share of a step that the rewrites may save.
+    promise: float = field(default=0.0, compare=False, repr=False)
 
     def __str__(self) -> str:
         steps = "many steps per dispatch" if self.fused else "one step per dispatch"
-        return f"{steps}, {'with' if self.xla else 'without'} XLA"
+        return ", ".join([steps, "XLA" if self.xla else "no XLA", *self.rewrites])
 
 
 @dataclass(frozen=True)
@@ -97,8 +101,12 @@ class TunableExecutor(Executor):
         """Besides stock Keras's, the most promising first."""
 
     @abstractmethod
-    def fingerprint(self, batch: Tree) -> str | None:
-        """Identifies the step's program. None if `rehearsal` could not undo its effects."""
+    def fingerprint(self, batch: Tree) -> object:
+        """What, besides the model's layers and shapes, a remembered verdict depends on."""
+
+    @abstractmethod
+    def has_side_effects(self, batch: Tree) -> bool:
+        """Such as a print or a Python callback, which a rehearsal could not undo."""
 
     @abstractmethod
     def rehearsal(self, batch: Tree) -> AbstractContextManager[None]:

@@ -23,6 +23,7 @@ from dist_common.training import hook_once
 
 from . import _keras
 from ._cluster import join
+from ._compile_cache import enable_compile_cache
 from ._distributions import OwnDistribution
 from ._topology import JaxTopology, topology_for, topology_of
 
@@ -55,6 +56,8 @@ class JaxBackend(Backend):
             # Refused once JAX runs. The plan then finds too few devices and explains.
             with contextlib.suppress(RuntimeError):
                 jax.config.update("jax_num_cpu_devices", request.num_devices)
+        if request.tune:
+            enable_compile_cache()
         if self._group is None:
             self._group = join(cluster, request, hardware)
         jax.devices()  # A broken plugin raises here with its cause, instead of counting as absent.

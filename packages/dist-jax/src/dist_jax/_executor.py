@@ -1,22 +1,26 @@
 """Runs a model's stateless step under `jax.jit`: one batch, or a compiled loop over a block."""
 
 import contextlib
-import hashlib
+import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, final
 
 import jax
-import jax.extend
 import jax.numpy as jnp
-import keras
 import numpy as np
 from dist_common import Block, Mode, Model, Part, Recipe, Topology, Tree, TunableExecutor
-from dist_common.training import MAX_REHEARSAL_BYTES, state_bytes
+from dist_common.training import layers_of
 
-from . import _keras
+from . import _keras, _lowerings
 from ._keras import State
 from ._sharding import DataSharding
 from ._transfers import to_host
+
+# XLA's CPU backend hands convolutions' gradients to YNNPACK, which is often the slower choice.
+_PLAIN_KERNELS = "XLA's own CPU kernels"
+_PLAIN_KERNELS_PROMISE = 0.3
+_WITHOUT_YNNPACK: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": ""}
 
 
 @final
@@ -29,6 +33,8 @@ class JaxExecutor(TunableExecutor):
         self._topology = topology
         self._sharding = sharding
         self._variables: list[list[Any]] = []
+        self._steps: dict[tuple[str, ...], Callable[..., Any]] = {}
+        self._programs: dict[Recipe, Any] = {}
 
     def begin(self, peek: Callable[[], Tree]) -> None:
         self._topology.place(self._model)
@@ -40,37 +46,46 @@ class JaxExecutor(TunableExecutor):
         variables = _keras.state_variables(self._model, self._mode)
         if _identities(variables) != _identities(self._variables):
             self._variables = variables
-            self._compile()
+            self._steps, self._programs = {}, {}
 
     def build(self, batch: Tree) -> None:
         """`begin` has done that: a stateless step can make no variable."""
 
-    def _compile(self) -> None:
-        shardings = None
-        if self._sharding.replicated is not None:
-            layouts = tuple([_keras.sharding_of(v) for v in part] for part in self._variables)
-            shardings = self._sharding.replicated, layouts
-        # A jit of its own, so that every program below reuses one trace of the model.
-        self._traced_step = jax.jit(lambda state, batch: self._step(state, batch))
-        self._one = jax.jit(self._split_step, donate_argnums=0, out_shardings=shardings)
-        self._many = jax.jit(self._loop, donate_argnums=0, out_shardings=shardings)
+    def _program(self, recipe: Recipe) -> Any:
+        if recipe not in self._programs:
+            shardings = None
+            if self._sharding.replicated is not None:
+                layouts = tuple([_keras.sharding_of(v) for v in part] for part in self._variables)
+                shardings = self._sharding.replicated, layouts
+            lowerings = tuple(name for name in recipe.rewrites if name != _PLAIN_KERNELS)
+            if lowerings not in self._steps:
+                # A jit of its own, so that the programs share one trace of the model.
+                traced = jax.jit(functools.partial(self._step, lowerings))
+                self._steps[lowerings] = lambda s, batch: traced(s, self._sharding.split(batch))
+            step = self._steps[lowerings]
+            self._programs[recipe] = jax.jit(
+                functools.partial(self._loop, step) if recipe.fused else step,
+                donate_argnums=0,
+                out_shardings=shardings,
+                compiler_options=_WITHOUT_YNNPACK if _PLAIN_KERNELS in recipe.rewrites else None,
+            )
+        return self._programs[recipe]
 
-    def _step(self, state: State, batch: Tree) -> tuple[Tree, State]:
-        with self._topology.scope(), _keras.in_bound_step():
+    def _step(self, lowerings: Sequence[str], state: State, batch: Tree) -> tuple[Tree, State]:
+        with self._topology.scope(), _keras.in_bound_step(), _lowerings.in_force(lowerings):
             result, new_state = getattr(self._model, f"{self._mode}_step")(state, batch)
         if self._mode == "predict":
             new_state = state[0], new_state
         return result, tuple(list(part) for part in new_state)
 
-    def _split_step(self, state: State, batch: Tree) -> Any:
-        return self._traced_step(state, self._sharding.split(batch))
-
-    def _loop(self, state: State, data: Tree, rows: Any, count: Any) -> Any:
+    def _loop(
+        self, run: Callable[..., Any], state: State, data: Tree, rows: Any, count: Any
+    ) -> Any:
         """The count is an argument, not a constant, so one program serves blocks of any length."""
 
         def step(index: Any, state: State) -> Any:
             batch = jax.tree.map(lambda a: a[index] if rows is None else a[rows[index]], data)
-            return self._split_step(state, batch)
+            return run(state, batch)
 
         def advance(index: Any, carry: Any) -> Any:
             result, state = step(index, carry[1])
@@ -88,15 +103,25 @@ class JaxExecutor(TunableExecutor):
         return Recipe(fused=False, xla=self._model.jit_compile and not self._model.run_eagerly)
 
     def other_recipes(self, batch: Tree) -> list[Recipe]:
-        return [Recipe(fused=True, xla=True)] if self.stock_recipe().xla else []
+        if not self.stock_recipe().xla:
+            return []
+        device_type = self._topology.layout.device_type
+        lowerings = _lowerings.applicable(self._model, self._mode, device_type)
+        names = tuple(lowering.name for lowering in lowerings)
+        promise = max((lowering.promise for lowering in lowerings), default=0.0)
+        recipes = [Recipe(False, True, names, promise)] if names else []
+        convolves = any(isinstance(layer, _keras.CONVOLUTION) for layer in layers_of(self._model))
+        if convolves and device_type == "cpu" and self._mode == "train":
+            recipes.append(Recipe(False, True, (*names, _PLAIN_KERNELS), _PLAIN_KERNELS_PROMISE))
+        # Stock's own computation comes first in case the user has asked for many steps.
+        return recipes + [Recipe(True, True, rewrites) for rewrites in dict.fromkeys([(), names])]
 
-    def fingerprint(self, batch: Tree) -> str | None:
-        if state_bytes(keras.tree.flatten(self._variables)) > MAX_REHEARSAL_BYTES:
-            return None
-        program = self._one.trace(self._state(), self._send(batch)).jaxpr
-        if program.effects:
-            return None
-        return hashlib.sha256(" ".join(_operations(program.jaxpr)).encode()).hexdigest()
+    def fingerprint(self, batch: Tree) -> None:
+        """Every recipe suits any program, so a later run need trace only the winner."""
+
+    def has_side_effects(self, batch: Tree) -> bool:
+        program = self._program(self.stock_recipe()).trace(self._state(), self._send(batch))
+        return bool(program.jaxpr.effects)
 
     @contextlib.contextmanager
     def rehearsal(self, batch: Tree) -> Iterator[None]:
@@ -108,13 +133,15 @@ class JaxExecutor(TunableExecutor):
 
     def run_batch(self, batch: Tree | Part, recipe: Recipe) -> Any:
         if recipe.xla:
-            return self._run(self._one, self._send(batch))
-        return self._run(self._step, jax.tree.map(jnp.asarray, self._send(batch)))
+            return self._run(self._program(recipe), self._send(batch))
+        return self._run(
+            functools.partial(self._step, ()), jax.tree.map(jnp.asarray, self._send(batch))
+        )
 
     def run_block(self, block: Block, recipe: Recipe) -> Any:
         if block.rows is None:
-            return self._run(self._many, self._send(block.data, 1), None, block.count)
-        return self._run(self._many, block.data, self._send(block.rows, 1), block.count)
+            return self._run(self._program(recipe), self._send(block.data, 1), None, block.count)
+        return self._run(self._program(recipe), block.data, self._send(block.rows, 1), block.count)
 
     def _send(self, tree: Tree, row_axis: int = 0) -> Tree:
         if isinstance(tree, Part):
@@ -124,15 +151,8 @@ class JaxExecutor(TunableExecutor):
     def _state(self) -> State:
         if held := _keras.held_state(self._model, self._mode):
             return held
-        seen: set[int] = set()
-
-        def own_copy(value: Any) -> Any:
-            # After `a.assign(b)`, as with EMA, both hold one array, which can be donated once.
-            shared = id(value) in seen
-            seen.add(id(value))
-            return jnp.copy(value) if shared else value
-
-        return tuple([own_copy(variable.value) for variable in part] for part in self._variables)
+        _keras.unshare(itertools.chain(*self._variables))
+        return tuple([variable.value for variable in part] for part in self._variables)
 
     def _run(self, program: Callable[..., Any], *arguments: Any) -> Any:
         result, state = program(self._state(), *arguments)
@@ -152,10 +172,3 @@ class JaxExecutor(TunableExecutor):
 
 def _identities(variables: list[list[Any]]) -> list[list[int]]:
     return [[id(variable) for variable in part] for part in variables]
-
-
-def _operations(jaxpr: Any) -> Iterator[str]:
-    for equation in jaxpr.eqns:
-        yield f"{equation.primitive.name}{[str(output.aval) for output in equation.outvars]}"
-    for inner in jax.extend.core.subjaxprs(jaxpr):
-        yield from _operations(inner)

@@ -5,7 +5,7 @@ integration_tests/test_keras_contract.py reads this file and names what a releas
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -16,6 +16,9 @@ from dist_common.training import hook, layers_of
 from jax._src import distributed, xla_bridge
 from jaxlib import _jax
 from keras.src.backend.jax import distribution_lib, rnn, trainer
+from keras.src.backend.jax.ops import numpy as jax_numpy
+from keras.src.layers.convolutional.base_conv import BaseConv
+from keras.src.layers.pooling.base_pooling import BasePooling
 
 from ._transfers import put, to_host
 
@@ -33,6 +36,13 @@ _PARTS = {
 }
 keep_64_bits: Callable[[Tree], Tree] = trainer._keep_64bit_dtypes
 jax_has_started: Callable[[], bool] = xla_bridge.backends_are_initialized
+LOWERING_POINTS = {
+    "pool": (BasePooling, "call"),
+    "lstm": (rnn, "lstm"),
+    "einsum": (jax_numpy, "einsum"),
+    "matmul": (jax_numpy, "matmul"),
+}
+CONVOLUTION = BaseConv
 JAX_START = xla_bridge, "backends"
 PLACE_VALUE = distribution_lib, "distribute_tensor"
 
@@ -115,6 +125,15 @@ def lay_out(variable: Any, distribution: Any | None) -> None:
         variable._layout = distribution.get_variable_layout(variable)
     if variable._value is not None and variable._value.sharding != sharding_of(variable):
         variable._value = put(variable._value, sharding_of(variable))
+
+
+def unshare(variables: Iterable[Any]) -> None:
+    """After `a.assign(b)`, as with EMA, both hold one array, which a step on `a` would consume."""
+    seen = set()
+    for variable in variables:
+        if id(variable._value) in seen and variable._value is not None:
+            variable._value = jax.numpy.copy(variable._value)
+        seen.add(id(variable._value))
 
 
 def sharding_of(variable: Any) -> Any:

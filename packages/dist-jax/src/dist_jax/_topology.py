@@ -89,8 +89,10 @@ class JaxTopology(Topology):
 
     def place(self, model: Model) -> None:
         _keras.sync(model)
-        for variable in variables_of(model):
+        variables = variables_of(model)
+        for variable in variables:
             _keras.lay_out(variable, self._distribution)
+        _keras.unshare(variables)
 
     def executor(self, model: Model, mode: Mode) -> Executor:
         return JaxExecutor(model, mode, self, self._sharding)
@@ -121,7 +123,7 @@ class JaxTopology(Topology):
         return int(min(s.get("bytes_limit", 0) - s.get("bytes_in_use", 0) for s in stats))
 
     def upload(self, table: Tree) -> Tree:
-        return self._sharding.replicate(_keras.keep_64_bits(table))
+        return jax.block_until_ready(self._sharding.replicate(_keras.keep_64_bits(table)))
 
     def wait(self) -> None:
         for array in jax.live_arrays(self.layout.device_type):

@@ -1,7 +1,6 @@
 """Traces a step into TensorFlow functions: one batch, or a compiled loop over a block."""
 
 import contextlib
-import hashlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, final
@@ -11,12 +10,10 @@ import numpy as np
 import tensorflow as tf
 from dist_common import Block, Mode, Model, Part, Recipe, Topology, Tree, TunableExecutor
 from dist_common.training import (
-    MAX_REHEARSAL_BYTES,
     arrays_in,
     layers_of,
     map_arrays,
     signature,
-    state_bytes,
     variables_of,
 )
 
@@ -105,16 +102,12 @@ class TfExecutor(TunableExecutor):
         )
         return [r for r in recipes if (may_switch or r.xla == stock) and (fusable or not r.fused)]
 
-    def fingerprint(self, batch: Tree) -> str | None:
-        operations = _graphs.operation_types(self._stock_function(batch))
-        variables = variables_of(self._model)
-        if state_bytes(variables) > MAX_REHEARSAL_BYTES or _graphs.has_side_effects(operations):
-            return None
-        shapes = [(tuple(variable.shape), variable.dtype) for variable in variables]
-        layers = [type(layer).__name__ for layer in layers_of(self._model)]
-        return hashlib.sha256(
-            repr((sorted(operations.items()), shapes, layers)).encode()
-        ).hexdigest()
+    def fingerprint(self, batch: Tree) -> object:
+        """Whether XLA can take a step depends on its operations."""
+        return sorted(_graphs.operation_types(self._stock_function(batch)).items())
+
+    def has_side_effects(self, batch: Tree) -> bool:
+        return _graphs.has_side_effects(_graphs.operation_types(self._stock_function(batch)))
 
     @contextlib.contextmanager
     def rehearsal(self, batch: Tree) -> Iterator[None]:

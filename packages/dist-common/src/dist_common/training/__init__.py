@@ -3,11 +3,10 @@
 from ._binding import bind, install, runs_in_our_loop
 from ._keras import hook, hook_once, layers_of
 from ._policy import policy_scope, set_policy
-from ._state import MAX_REHEARSAL_BYTES, optimizers_of, state_bytes, variables_of
+from ._state import optimizers_of, variables_of
 from ._trees import arrays_in, map_arrays, row_count, signature
 
 __all__ = [
-    "MAX_REHEARSAL_BYTES",
     "arrays_in",
     "bind",
     "hook",
@@ -21,6 +20,5 @@ __all__ = [
     "runs_in_our_loop",
     "set_policy",
     "signature",
-    "state_bytes",
     "variables_of",
 ]

@@ -9,6 +9,7 @@ from .._contract import Block, Rows, Topology, Tree
 from .._log import logger
 from . import _keras
 from ._feed import BlockFeed
+from ._memory import is_out_of_memory
 from ._trees import arrays_in, checksum, map_arrays, size_in_bytes
 
 # On the CPU a resident copy is a second copy in the same memory, so it is kept small.
@@ -32,10 +33,22 @@ class ArrayFeed(BlockFeed):
         self._shuffled = topology.row_order(epochs.data_adapter) if shuffle else None
         self._order: Rows | None = None
         epochs.open = self._open
+
+    def move_to_device(self) -> bool:
         # Residency pays only where the same rows are used again.
-        reused = passes > 1 and self.expected_steps * self._batch_size > self._rows
-        fits = reused and size_in_bytes(table) <= self._resident_budget()
-        self.resident = all(topology.group.gather(fits, "the opening of arrays"))
+        reused = self._passes > 1 and self.expected_steps * self._batch_size > self._rows
+        if reused and size_in_bytes(self._table) <= self._resident_budget():
+            try:
+                self._on_device = self._topology.upload(self._table)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+        fits = self._on_device is not None
+        self.resident = all(self._topology.group.gather(fits, "the opening of arrays"))
+        return self.resident
+
+    def leave_device(self) -> None:
+        self.resident, self._on_device = False, None
 
     def _agreed(self, table: Tree) -> Tree:
         """An unseeded shuffle or split gives each process other arrays; the chief's stand."""

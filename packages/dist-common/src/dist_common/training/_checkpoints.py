@@ -10,6 +10,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal, TypeVar, cast, final
 
+import numpy as np
+
 from .._checkpoint_files import CheckpointFiles, encode
 from .._contract import Recipe, Tree
 from .._log import logger
@@ -174,7 +176,10 @@ class Checkpoints(Pauses):
         self._wait_for_writer()
         started, model, is_chief = time.monotonic(), self._bound.model, self._bound.runtime.is_chief
         # Reading may be a collective, so every rank reads, but only the chief keeps the values.
-        values = [value if is_chief else None for value in (v.numpy() for v in variables_of(model))]
+        values = [
+            value if is_chief else None
+            for value in (np.asarray(v.numpy()) for v in variables_of(model))
+        ]
         if is_chief:
             recipes = {mode: self._bound.runner(mode).recipe for mode in ("train", "test")}
             content = {

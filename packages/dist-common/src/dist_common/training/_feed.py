@@ -91,6 +91,13 @@ class BlockFeed(Feed):
     #: Whether blocks index a table on the device.
     resident = False
 
+    def move_to_device(self) -> bool:
+        """Becomes resident, if that pays and fits."""
+        return False
+
+    def leave_device(self) -> None:
+        self.resident = False
+
     @abstractmethod
     def trial_block(self, sample: Tree, capacity: int) -> Block:
         """A full block of the kind that `pack` makes, without reading any further."""

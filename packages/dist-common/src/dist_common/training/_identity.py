@@ -28,7 +28,7 @@ def identity_of(model: Model, feed: Feed, **arguments: Any) -> dict[str, Any]:
         identity["layers"] = [type(layer).__name__ for layer in _keras.layers_of(model)]
         identity["weight shapes"] = [str(tuple(weight.shape)) for weight in model.weights]
     # Once training has begun, a callback may have changed them.
-    if isinstance(model.optimizer, keras.Optimizer) and not int(model.optimizer.iterations):
+    if model.optimizer is not None and not keras.ops.convert_to_numpy(model.optimizer.iterations):
         for name, value in model.optimizer.get_config().items():
             if name != "name" and isinstance(value, bool | int | float | None):
                 identity[f"optimizer's {name}"] = value

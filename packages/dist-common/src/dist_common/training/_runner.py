@@ -1,6 +1,7 @@
 """One pass over a feed: reads rounds of batches, dispatches them and tells the callbacks."""
 
 import contextlib
+import dataclasses
 import itertools
 import time
 import weakref
@@ -82,7 +83,7 @@ class Runner:
         self.executor = runtime.topology.executor(model, mode)
         self._tuner = None
         if isinstance(self.executor, TunableExecutor):
-            self._tuner = Tuner(self.executor, runtime, allows, f"{model.name}.{mode}_step")
+            self._tuner = Tuner(model, mode, self.executor, runtime, allows)
         self._progress: weakref.WeakKeyDictionary[Feed, _Progress] = weakref.WeakKeyDictionary()
 
     def begin(self, peek: Callable[[], Tree], check_state: bool = False) -> None:
@@ -227,7 +228,8 @@ class Runner:
         executor, single = self.executor, choice.recipe
         work_items: Iterator[Any] = map(feed.batch, items)
         if isinstance(feed, BlockFeed) and choice.recipe.fused:
-            work_items, single = feed.pack(items, choice.capacity), executor.stock_recipe()
+            work_items = feed.pack(items, choice.capacity)
+            single = dataclasses.replace(executor.stock_recipe(), rewrites=single.rewrites)
         for work in work_items:
             with self._guard:
                 if isinstance(work, Block) and isinstance(executor, TunableExecutor):

@@ -10,9 +10,6 @@ import numpy as np
 from .._contract import Model, Topology
 from ._trees import checksum
 
-# A rehearsal copies the state to the host. Steps on a larger one dwarf any dispatch cost.
-MAX_REHEARSAL_BYTES = 1 << 30
-
 
 def optimizers_of(model: Model) -> list[Any]:
     """Also the extra ones of a GAN, and those that another optimizer wraps."""

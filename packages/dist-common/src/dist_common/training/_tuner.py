@@ -15,10 +15,12 @@ from typing import Any, TypeVar, cast, final
 import keras
 
 from .. import _verdicts
-from .._contract import Executor, Recipe, Tree, TunableExecutor
+from .._contract import Executor, Mode, Model, Recipe, Tree, TunableExecutor
 from .._log import logger
 from .._runtime import Runtime
+from . import _keras
 from ._feed import BlockFeed
+from ._state import optimizers_of, state_bytes, variables_of
 from ._trees import is_dense, row_count, signature, size_in_bytes
 
 T = TypeVar("T")
@@ -28,7 +30,9 @@ _MIN_STEPS_PER_PASS = 4
 _MAX_BLOCK_STEPS = 256
 _MAX_BLOCK_BYTES = {"cpu": 4 << 20, "gpu": 64 << 20, "tpu": 64 << 20}
 # What a step costs before any arithmetic; a candidate can hope to win that back.
-_DISPATCH_SECONDS = 4e-4
+_DISPATCH_SECONDS = {"jax": 1e-4, "tensorflow": 4e-4}
+# A rehearsal keeps a copy of the state. Steps on a larger one dwarf any dispatch cost.
+_MAX_REHEARSAL_BYTES = 1 << 30
 _BUDGET_SHARE = 0.05
 _BURST_SECONDS = 0.02
 _BURSTS = 3
@@ -48,15 +52,18 @@ class Choice:
 class Tuner:
     def __init__(
         self,
+        model: Model,
+        mode: Mode,
         executor: TunableExecutor,
         runtime: Runtime,
         allows: Callable[[Recipe], bool],
-        label: str,
     ) -> None:
+        self._model = model
+        self._mode = mode
         self._executor = executor
         self._runtime = runtime
         self._allows = allows
-        self._label = label
+        self._label = f"{model.name}.{mode}_step"
         self._steps_asked = 0
         self._recipes: dict[object, list[Recipe]] = {}
         self._verdicts: dict[object, tuple[int, _verdicts.Verdict]] = {}
@@ -72,19 +79,21 @@ class Tuner:
         stock = self._executor.stock_recipe()
         allowed = self._allowed(sample)
         self._steps_asked += feed.expected_steps
+        tunes = self._runtime.plan.tune and self._steps_asked >= _MIN_STEPS
         capacity = feed.epochs.steps_per_execution
         if not row_count(sample) or not is_dense(sample):
             capacity = 1
         elif capacity == 1 and not watched and feed.steps_per_pass >= _MIN_STEPS_PER_PASS:
             limit = _MAX_BLOCK_BYTES[self._runtime.device_type] // max(1, size_in_bytes(sample))
-            capacity = _MAX_BLOCK_STEPS if feed.resident else min(limit, _MAX_BLOCK_STEPS)
+            resident = tunes and any(recipe.fused for recipe in allowed) and feed.move_to_device()
+            capacity = _MAX_BLOCK_STEPS if resident else min(limit, _MAX_BLOCK_STEPS)
         candidates = [r for r in allowed if capacity > 1 or not r.fused] or [stock]
-        if pinned in candidates:
-            return Choice(pinned, capacity)
-        if self._runtime.plan.tune and len(candidates) > 1 and self._steps_asked >= _MIN_STEPS:
-            winner = self._verdict(feed, sample, candidates, capacity).winner
-            return Choice(candidates[winner], capacity)
-        return Choice(candidates[0], capacity)
+        recipe = pinned if pinned in candidates else candidates[0]
+        if tunes and len(candidates) > 1 and recipe is not pinned:
+            recipe = candidates[self._verdict(feed, sample, candidates, capacity).winner]
+        if not recipe.fused:
+            feed.leave_device()
+        return Choice(recipe, capacity)
 
     def _verdict(
         self, feed: BlockFeed, sample: Tree, candidates: list[Recipe], capacity: int
@@ -95,18 +104,12 @@ class Tuner:
         known_at, verdict = self._verdicts.get(question, (None, None))
         if verdict is not None and (verdict.complete or known_at == scale):
             return verdict
-        program = self._executor.fingerprint(sample)
-        verdict = _verdicts.Verdict(winner=0, complete=True)
-        if program is not None:
-            engine = self._runtime.engine
-            machine = platform.node(), platform.machine(), engine.version, keras.__version__
-            layout = self._runtime.plan.layout, self._runtime.num_replicas_in_sync
-            key = repr((program, question, scale, layout, machine))
-            if recalled := self._chiefs(lambda: _verdicts.recall(key, len(candidates))):
-                verdict = recalled
-            elif self._chiefs(_verdicts.can_remember):
-                found = self._search(feed, sample, candidates, capacity)
-                verdict = self._chiefs(lambda: _verdicts.remember(key, len(candidates), found))
+        key = self._key(sample, question, scale)
+        verdict = self._chiefs(lambda: _verdicts.recall(key, len(candidates)))
+        if verdict is None and self._can_rehearse(sample):
+            found = self._search(feed, sample, candidates, capacity)
+            verdict = self._chiefs(lambda: _verdicts.remember(key, len(candidates), found))
+        verdict = verdict or _verdicts.Verdict(winner=0, complete=True)
         if verdict.winner and self._runtime.is_chief:
             logger.info(
                 "%s: %s (measured %.1fx as fast).",
@@ -116,6 +119,22 @@ class Tuner:
             )
         self._verdicts[question] = scale, verdict
         return verdict
+
+    def _key(self, sample: Tree, *question: object) -> str:
+        model, runtime = self._model, self._runtime
+        parts = *_keras.layers_of(model), *optimizers_of(model)
+        kinds = [(type(part).__qualname__, getattr(part, "compute_dtype", None)) for part in parts]
+        shapes = [(tuple(variable.shape), variable.dtype) for variable in variables_of(model)]
+        program = self._mode, kinds, shapes, self._executor.fingerprint(sample)
+        machine = platform.node(), platform.machine(), runtime.engine.version, keras.__version__
+        return repr((program, question, runtime.plan.layout, runtime.world_size, machine))
+
+    def _can_rehearse(self, sample: Tree) -> bool:
+        return (
+            state_bytes(variables_of(self._model)) <= _MAX_REHEARSAL_BYTES
+            and not self._executor.has_side_effects(sample)
+            and self._chiefs(_verdicts.can_remember)
+        )
 
     def _chiefs(self, answer: Callable[[], T]) -> T:
         """All ranks rehearse in step, and go by the chief's clock and memory."""
@@ -147,20 +166,23 @@ class Tuner:
             first = trial(candidates[0])
             compiling = first.warm_up()
             stock = best = first.seconds_per_step(1)
-            winner, spent = 0, 0.0
+            winner, complete, spent, settled = 0, True, 0.0, False
             for index, recipe in enumerate(candidates[1:], 1):
-                hope = max(_BUDGET_SHARE * best, min(best / 2, _DISPATCH_SECONDS))
+                share = max(_BUDGET_SHARE, recipe.promise)
+                hope = max(share * best, min(best / 2, _DISPATCH_SECONDS[self._runtime.backend]))
                 if spent + compiling + 2 * _BURSTS * best > hope * self._steps_asked:
-                    return _verdicts.Verdict(winner, False, stock / best)
+                    complete = False
+                    continue
                 started = self._clock()
-                if index == 1:
+                if not settled:
                     stock = best = first.steady(best)
+                    settled = True
                 seconds = self._time(trial, recipe, best)
                 if seconds < _WINS_BELOW * best:
                     winner, best, spent = index, seconds, 0.0
                 else:
                     spent += self._clock() - started
-        return _verdicts.Verdict(winner, True, stock / best)
+        return _verdicts.Verdict(winner, complete, stock / best)
 
     def _time(self, trial: Callable[[Recipe], "_Trial"], recipe: Recipe, best: float) -> float:
         try:

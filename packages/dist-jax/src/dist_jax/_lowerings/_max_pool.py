@@ -10,14 +10,16 @@ import jax
 import jax.numpy as jnp
 import keras
 
-LAYERS = keras.layers.MaxPooling1D, keras.layers.MaxPooling2D, keras.layers.MaxPooling3D
+from ._lowering import Lowering
+
+_LAYERS = keras.layers.MaxPooling1D, keras.layers.MaxPooling2D, keras.layers.MaxPooling3D
 _MAX_WINDOW = 16
 
 
-def applies(layer: Any) -> bool:
+def _applies(layer: Any) -> bool:
     """To small windows that do not overlap."""
     return (
-        isinstance(layer, LAYERS)
+        isinstance(layer, _LAYERS)
         and tuple(layer.strides) == tuple(layer.pool_size)
         and layer.padding == "valid"
         and layer.data_format == "channels_last"
@@ -25,7 +27,9 @@ def applies(layer: Any) -> bool:
     )
 
 
-def call(stock: Callable[..., Any], layer: Any, inputs: Any) -> Any:
+def _pool(stock: Callable[..., Any], layer: Any, inputs: Any) -> Any:
+    if not _applies(layer):
+        return stock(layer, inputs)
     window = tuple(layer.pool_size)
     counts = [size // width for size, width in zip(inputs.shape[1:-1], window, strict=True)]
     covered = inputs[:, *(slice(n * width) for n, width in zip(counts, window, strict=True))]
@@ -56,3 +60,8 @@ def _largest_jvp(primals: Any, tangents: Any) -> Any:
     window = [size if axis in axes else 1 for axis, size in enumerate(tiles.shape)]
     places = jnp.arange(len(cells), dtype=jnp.int8).reshape(window)
     return largest, jnp.where(jnp.expand_dims(winner, axes) == places, tangent, 0).sum(axes)
+
+
+LOWERING = Lowering(
+    "pooling by reshape", _applies, {"pool": _pool}, promise=0.5, for_gradients=True
+)

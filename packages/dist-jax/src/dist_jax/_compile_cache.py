@@ -1,0 +1,26 @@
+"""Lets a second run skip XLA's compiler, through JAX's persistent cache."""
+
+import contextlib
+import functools
+import hashlib
+import platform
+
+import jax
+from dist_common import cache_folder
+from jax.experimental.compilation_cache import compilation_cache
+
+_MAX_BYTES = 1 << 30
+_MIN_COMPILE_SECONDS = 0.03
+
+
+@functools.cache
+def enable_compile_cache() -> None:
+    if jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+        return
+    # Machines that share a home folder must not run each other's machine code.
+    machine = hashlib.sha256(platform.node().encode()).hexdigest()[:12]
+    with contextlib.suppress(OSError):  # The tuner reports a folder that cannot be written.
+        compilation_cache.set_cache_dir(str(cache_folder(f"xla-{machine}")))
+        jax.config.update("jax_compilation_cache_max_size", _MAX_BYTES)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", _MIN_COMPILE_SECONDS)
+        compilation_cache.reset_cache()

@@ -1,0 +1,53 @@
+"""Equivalent ways to compute slow layers. They exist only while a step is traced."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from dist_common import Mode, Model
+from dist_common.training import hook, layers_of
+
+from .. import _keras
+from . import _flat_dense, _lstm, _max_pool
+from ._lowering import Lowering
+
+LOWERINGS = (_max_pool.LOWERING, _lstm.LOWERING, _lstm.UNROLLED, _flat_dense.LOWERING)
+_in_force: ContextVar[Sequence[str]] = ContextVar("lowerings", default=())
+
+
+def applicable(model: Model, mode: Mode, device_type: str) -> list[Lowering]:
+    layers = layers_of(model)
+    return [
+        lowering
+        for lowering in LOWERINGS
+        if device_type in lowering.device_types
+        and (mode == "train" or not lowering.for_gradients)
+        and any(map(lowering.applies, layers))
+    ]
+
+
+@contextlib.contextmanager
+def in_force(names: Sequence[str]) -> Iterator[None]:
+    token = _in_force.set(names)
+    try:
+        yield
+    finally:
+        _in_force.reset(token)
+
+
+def _choose(
+    name: str, replacement: Callable[..., Any], stock: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    if name in _in_force.get():
+        return replacement(stock, *args, **kwargs)
+    return stock(*args, **kwargs)
+
+
+for _lowering in LOWERINGS:
+    for _point, _replacement in _lowering.replacements.items():
+        hook(
+            *_keras.LOWERING_POINTS[_point],
+            functools.partial(_choose, _lowering.name, _replacement),
+        )

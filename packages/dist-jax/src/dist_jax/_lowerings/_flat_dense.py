@@ -1,0 +1,57 @@
+"""A projection of a sequence as one matrix product, whose gradients need no transposed copies."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from ._lowering import Lowering
+
+
+def _applies(layer: Any) -> bool:
+    return isinstance(layer, keras.layers.EinsumDense) and bool(_shared_axes(layer.equation))
+
+
+def _shared_axes(equation: str) -> int:
+    """For `lead+shared, shared+new -> lead+new`, how many axes are shared; otherwise 0."""
+    operands, _, result = equation.replace(" ", "").partition("->")
+    left, _, right = operands.partition(",")
+    shared = len(set(left) & set(right))
+    plain = (left + right).isalpha() and len(set(left + right)) == len(left + right) - shared
+    fits = left[-shared:] == right[:shared] and result == left[:-shared] + right[shared:]
+    return shared if plain and fits else 0
+
+
+def _product(matmul: Callable[..., Any], x: Any, kernel: Any, shared: int) -> Any:
+    width = math.prod(kernel.shape[:shared])
+    flat = matmul(keras.ops.reshape(x, (-1, width)), keras.ops.reshape(kernel, (width, -1)))
+    return flat.reshape(*x.shape[:-shared], *kernel.shape[shared:])
+
+
+def _is_projection(x: Any, kernel: Any, shared: int) -> bool:
+    dense = keras.ops.is_tensor(x) and not hasattr(x, "todense") and x.size
+    floats = isinstance(kernel, keras.Variable) and "float" in kernel.dtype
+    return bool(dense and floats and shared and x.shape[-shared:] == kernel.shape[:shared])
+
+
+def _einsum(stock: Callable[..., Any], equation: str, *operands: Any, **options: Any) -> Any:
+    shared = _shared_axes(equation)
+    if options or len(operands) != 2 or not _is_projection(operands[0], operands[1], shared):
+        return stock(equation, *operands, **options)
+    return _product(keras.ops.matmul, operands[0], operands[1], shared)
+
+
+def _matmul(stock: Callable[..., Any], x1: Any, x2: Any) -> Any:
+    if _is_projection(x1, x2, 1) and x1.ndim > 2 and x2.ndim == 2:
+        return _product(stock, x1, x2, 1)
+    return stock(x1, x2)
+
+
+LOWERING = Lowering(
+    "flat projections",
+    _applies,
+    {"einsum": _einsum, "matmul": _matmul},
+    promise=0.15,
+    for_gradients=True,
+)

@@ -1,0 +1,113 @@
+"""An LSTM whose time loop holds only what depends on the step before.
+
+The input's projection and the weights' gradients become one large product each.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+
+from ._lowering import Lowering
+
+# Compile time grows with every unrolled step.
+_MAX_UNROLL = 64
+
+
+def _is_standard(activation: Any, recurrent_activation: Any) -> bool:
+    return (
+        activation is keras.activations.tanh and recurrent_activation is keras.activations.sigmoid
+    )
+
+
+def _applies(layer: Any) -> bool:
+    return isinstance(layer, keras.layers.LSTM) and _is_standard(
+        layer.activation, layer.recurrent_activation
+    )
+
+
+def _lstm(
+    steps_per_turn: int,
+    stock: Callable[..., Any],
+    inputs: Any,
+    h: Any,
+    c: Any,
+    mask: Any,
+    **cell: Any,
+) -> Any:
+    standard = _is_standard(cell["activation"], cell["recurrent_activation"])
+    if not standard or mask is not None or cell["bias"] is None or inputs.dtype != jnp.float32:
+        return stock(inputs, h, c, mask, **cell)
+    x = inputs.swapaxes(0, 1)[:: -1 if cell["go_backwards"] else 1]
+    weights = (cell[name] for name in ("kernel", "recurrent_kernel", "bias"))
+    hs, c = _run(steps_per_turn, x, *map(keras.ops.convert_to_tensor, (h, c, *weights)))
+    return hs[-1], (hs if cell["return_sequences"] else hs[-1:]).swapaxes(0, 1), [hs[-1], c]
+
+
+def _forward(unroll: int, x: Any, h0: Any, c0: Any, kernel: Any, recurrent: Any, bias: Any) -> Any:
+    # sigmoid(z) = (tanh(z / 2) + 1) / 2, so one tanh serves all four gates.
+    scale = jnp.repeat(jnp.array([0.5, 0.5, 1, 0.5], x.dtype), h0.shape[-1])
+
+    def step(state: Any, projected: Any) -> Any:
+        z = projected + state[0] @ recurrent + bias
+        # The barriers keep XLA from computing a value again for each slice of it.
+        gates = jax.lax.optimization_barrier(jnp.tanh(z * scale) * scale + (1 - scale))
+        i, f, g, o = jnp.split(gates, 4, -1)
+        c = f * state[1] + i * g
+        h = o * jnp.tanh(c)
+        return (h, c), (h, c, gates)
+
+    projections = (_rows(x) @ kernel).reshape(*x.shape[:2], -1)
+    (_, c), (hs, cs, gates) = jax.lax.scan(step, (h0, c0), projections, unroll=unroll)
+    return (hs, c), (x, hs, cs, gates, h0, c0, kernel, recurrent)
+
+
+def _backward(unroll: int, saved: Any, cotangents: Any) -> Any:
+    x, hs, cs, gates, h0, c0, kernel, recurrent = saved
+    transposed = recurrent.T
+
+    def step(later: Any, now: Any) -> Any:
+        d_h, (i, f, g, o), squashed = now[0] + later[0], jnp.split(now[1], 4, -1), jnp.tanh(now[2])
+        d_c = later[1] + d_h * o * (1 - squashed * squashed)
+        parts = [
+            d_c * g * i * (1 - i),
+            d_c * now[3] * f * (1 - f),
+            d_c * i * (1 - g * g),
+            d_h * squashed * o * (1 - o),
+        ]
+        d_z = jax.lax.optimization_barrier(jnp.concatenate(jax.lax.optimization_barrier(parts), -1))
+        return (d_z @ transposed, d_c * f), d_z
+
+    history = cotangents[0], gates, cs, _shifted(c0, cs)
+    last = jnp.zeros_like(h0), cotangents[1]
+    (d_h0, d_c0), d_zs = jax.lax.scan(step, last, history, reverse=True, unroll=unroll)
+    d_z = _rows(d_zs)
+    d_weights = _rows(x).T @ d_z, _rows(_shifted(h0, hs)).T @ d_z, d_z.sum(0)
+    return (d_z @ kernel.T).reshape(x.shape), d_h0, d_c0, *d_weights
+
+
+def _rows(sequence: Any) -> Any:
+    return sequence.reshape(-1, sequence.shape[-1])
+
+
+def _shifted(first: Any, sequence: Any) -> Any:
+    return jnp.concatenate([first[None], sequence[:-1]])
+
+
+_run = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(0,))
+_run.defvjp(_forward, _backward)
+
+LOWERING = Lowering(
+    "a lean LSTM loop", _applies, {"lstm": functools.partial(_lstm, 1)}, promise=0.2
+)
+# On an accelerator, each turn of a loop costs more than its arithmetic.
+UNROLLED = Lowering(
+    "an unrolled LSTM",
+    _applies,
+    {"lstm": functools.partial(_lstm, _MAX_UNROLL)},
+    promise=0.2,
+    device_types=("gpu", "tpu"),
+)
