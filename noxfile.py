@@ -15,13 +15,29 @@ ROOT = Path(__file__).parent
 PACKAGES = {"jax": "dist-jax", "tensorflow": "dist-tf"}
 EXTRAS = {"jax": "jax", "tensorflow": "tf"}
 EXAMPLE = ROOT / "docs" / "examples" / "digits.py"
-# Each topology's pytest options. What does not depend on the topology runs on `cpu` alone.
+# Processes, and pytest's options. What does not depend on the topology runs on `cpu` alone.
 TOPOLOGIES = {
-    "cpu": ["--num-devices=1"],
-    "4cpu": ["--num-devices=4", "-m", "not fresh_process"],
-    "gpu": ["--device=gpu"],
-    "tpu": ["--device=tpu"],
+    "cpu": (1, ["--num-devices=1"]),
+    "4cpu": (1, ["--num-devices=4", "-m", "not fresh_process"]),
+    "2proc": (2, ["--num-devices=1", "-m", "parity"]),
+    "3proc": (3, ["--num-devices=1", "-m", "parity"]),
+    "2x2": (2, ["--num-devices=2", "-m", "parity"]),
+    "gpu": (1, ["--device=gpu"]),
+    "tpu": (1, ["--device=tpu"]),
 }
+# A full run on several processes takes minutes, so `nox` alone runs the `ranks` session instead.
+nox.options.sessions = [
+    "lint",
+    "common",
+    *(
+        f"tests({b}-{t})"
+        for b in PACKAGES
+        for t, (processes, _) in TOPOLOGIES.items()
+        if processes == 1
+    ),
+    "ranks",
+    "install",
+]
 ACCELERATOR_BUILDS = {
     ("jax", "gpu"): "jax[cuda12]",
     ("jax", "tpu"): "jax[tpu]",
@@ -30,18 +46,23 @@ ACCELERATOR_BUILDS = {
 each_backend = nox.parametrize("backend", list(PACKAGES), ids=list(PACKAGES))
 
 
-def sync(session, *groups, backend=None, options=()):
+def sync(session, *groups, backend=None):
     """Installs locked versions: dist-common and the facade, one backend at most, and `groups`."""
     packages = ["dist-facade", PACKAGES[backend]] if backend else ["dist-facade"]
     session.run_install(
         *["uv", "sync", "--frozen", "--quiet", f"--python={session.virtualenv.location}"],
         *[f"--package={package}" for package in packages],
         *[f"--group={group}" for group in groups],
-        *options,
         env={"UV_PROJECT_ENVIRONMENT": session.virtualenv.location},
     )
+    # Without stored bytecode, each of the tests' many processes would compile the framework anew.
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
     if backend:
         session.env["KERAS_BACKEND"] = backend
+
+
+def on_ranks(processes):
+    return ["python", "-m", "integration_tests.ranks", str(processes)]
 
 
 def assert_absent(session, *modules):
@@ -96,7 +117,19 @@ def tests(session, backend, topology):
     assert_absent(session, *set(PACKAGES) - {backend})
     if topology == "cpu" and not session.posargs:
         session.run("pytest", f"packages/{PACKAGES[backend]}")
-    session.run("pytest", "integration_tests", *TOPOLOGIES[topology], *workers, *session.posargs)
+    processes, options = TOPOLOGIES[topology]
+    pytest = ["pytest", *workers] if processes == 1 else on_ranks(processes)
+    session.run(*pytest, "integration_tests", *options, *session.posargs)
+
+
+@nox.session
+@each_backend
+def ranks(session, backend):
+    """The short form of the suite on two processes."""
+    sync(session, "integration", backend=backend)
+    files = [f"integration_tests/test_{name}.py" for name in ("ranks", "replicas", "parity")]
+    cases = "not test_parity or batch_norm_short or one_left_over or on_batch or global_clipnorm"
+    session.run(*on_ranks(2), *files, "-k", cases, *session.posargs)
 
 
 @nox.session(reuse_venv=False)
@@ -143,7 +176,7 @@ def install(session, backend, installer, source):
         session.error(output)
 
 
-@nox.session(default=False)
+@nox.session
 @each_backend
 def example(session, backend):
     """Trains a convnet on the digits."""
@@ -151,17 +184,17 @@ def example(session, backend):
     session.run("python", EXAMPLE, *session.posargs)
 
 
-@nox.session(default=False)
+@nox.session
 @each_backend
 def parity(session, backend):
-    """The parity suite on 1, 2, 3, 4 and 8 virtual devices."""
+    """The parity suite on 1, 2, 3, 4 and 8 virtual devices. Add `-- --recipe=fused`, say."""
     sync(session, "integration", backend=backend)
     for count in (1, 2, 3, 4, 8):
         options = ["-m", "parity", f"--num-devices={count}", "--numprocesses=auto"]
         session.run("pytest", "integration_tests", *options, *session.posargs)
 
 
-@nox.session(default=False)
+@nox.session
 @each_backend
 def sweep(session, backend):
     """The long property test, and every built-in layer in 16 bits."""
@@ -171,7 +204,7 @@ def sweep(session, backend):
     session.run("pytest", *[f"integration_tests/{test}" for test in tests], *options)
 
 
-@nox.session(default=False, python="3.13")
+@nox.session(python="3.13")
 def newest(session):
     """The suite on the newest JAX, which needs a newer Python than the oldest supported."""
     sync(session, "integration", backend="jax")
@@ -179,17 +212,33 @@ def newest(session):
     session.run("pytest", "integration_tests", "--num-devices=4", "--numprocesses=auto")
 
 
-@nox.session(default=False)
+@nox.session
 @each_backend
 def bench(session, backend):
-    """The product against stock Keras, side by side."""
+    """The product against stock and hand-tuned Keras, side by side."""
     sync(session, backend=backend)
     session.run("python", "-m", "integration_tests.benchmarks.speed", *session.posargs)
 
 
-@nox.session(default=False)
+@nox.session
 @each_backend
 def parity_table(session, backend):
     """Which ordinary programs stock Keras gets right on 4 devices, and which the product does."""
     sync(session, backend=backend)
     session.run("python", "-m", "integration_tests.benchmarks.parity_table")
+
+
+@nox.session
+@each_backend
+def whole_script(session, backend):
+    """Whole scripts against stock Keras: time, tuning included, and memory."""
+    sync(session, backend=backend)
+    session.run("python", "-m", "integration_tests.benchmarks.whole_script", *session.posargs)
+
+
+@nox.session
+@each_backend
+def chaos(session, backend):
+    """Fifty seeded faults per backend, each followed by a resume."""
+    sync(session, "integration", backend=backend)
+    session.run("pytest", "integration_tests/test_chaos.py", "-s", "--faults=50", *session.posargs)

@@ -150,8 +150,8 @@ def test_parameter_servers(tmp_path):
     )
     report = json.loads(finished.stdout.splitlines()[-1])
     assert report["is_real"]
-    assert report["rows"] == [1437] * 8
-    assert report["steps"] == [4 * 23, 8 * 23]
+    assert report["rows"] == [1437] * 16
+    assert report["steps"] == [8 * 23, 16 * 23]
     assert report["accuracy"] == pytest.approx(report["predicted"])
     assert report["accuracy"] >= 0.95
     assert report["optimizer_reloaded"]

@@ -43,6 +43,7 @@ CASES = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:.*does not support masking")
 @pytest.mark.parametrize(("name", "make", "shape", "lowered"), CASES)
 def test_outputs_and_gradients(name, make, shape, lowered):
     # Few distinct values, zero among them: windows have ties, and some steps are masked.

@@ -33,7 +33,9 @@ def build():
         ]
     )
     model.compile(
-        keras.optimizers.Adam(3e-3), "sparse_categorical_crossentropy", metrics=["accuracy", Rows()]
+        keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(5e-3, 16 * 23)),
+        "sparse_categorical_crossentropy",
+        metrics=["accuracy", Rows()],
     )
     return model
 
@@ -59,10 +61,10 @@ def kill_a_worker(epoch, logs):
 keras.utils.set_random_seed(0)
 with strategy.scope():
     model = build()
-rows = model.fit(x, y, batch_size=64, epochs=4, verbose=0).history["rows"]
+rows = model.fit(x, y, batch_size=64, epochs=8, verbose=0).history["rows"]
 steps = int(model.optimizer.iterations.numpy())
 killer = keras.callbacks.LambdaCallback(on_epoch_begin=kill_a_worker)
-rows += model.fit(x, y, batch_size=64, epochs=4, verbose=0, callbacks=[killer]).history["rows"]
+rows += model.fit(x, y, batch_size=64, epochs=8, verbose=0, callbacks=[killer]).history["rows"]
 model.save("model.keras")
 with strategy.scope():
     loaded = keras.saving.load_model("model.keras")

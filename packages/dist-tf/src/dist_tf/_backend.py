@@ -10,7 +10,7 @@ from dist_common import Backend, Cluster, Group, Hardware, Inventory, Layout, Re
 from dist_common.training import hook_once
 
 from . import _keras, _parity
-from ._parameter_servers import ServerTopology, connect_or_serve
+from ._parameter_servers import ServerTopology
 from ._topology import TfTopology
 from ._workers import Workers
 
@@ -156,7 +156,7 @@ class TfBackend(Backend):
 
     def parameter_server_strategy(self, cluster: Cluster, partitioner: Any) -> Any:
         if self._servers is None:
-            self._servers = ServerTopology(connect_or_serve(cluster))
+            self._servers = ServerTopology(cluster)
             self._topologies[self._servers.strategy] = self._servers
         self._servers.partition_with(partitioner)
         return self._servers.strategy

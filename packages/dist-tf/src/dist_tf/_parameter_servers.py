@@ -15,7 +15,7 @@ from ._topology import TfTopology
 from ._workers import resolver_for
 
 
-def connect_or_serve(cluster: Cluster) -> Any:
+def _connect_or_serve(cluster: Cluster) -> Any:
     """On the chief, the strategy. Every other task serves until it is ended."""
     if not cluster.has_parameter_servers:
         raise ValueError(
@@ -35,7 +35,9 @@ def connect_or_serve(cluster: Cluster) -> Any:
 class ServerTopology(TfTopology):
     strategy: Any
 
-    def __init__(self, strategy: Any) -> None:
+    def __init__(self, cluster: Cluster) -> None:
+        strategy = _connect_or_serve(cluster)
+        self._server_count = len(dict(cluster.jobs)["ps"])
         if strategy.num_replicas_in_sync > 1:
             raise ValueError(
                 f"Each worker has {strategy.num_replicas_in_sync} GPUs, but a parameter-server "
@@ -48,9 +50,8 @@ class ServerTopology(TfTopology):
 
     def partition_with(self, partitioner: Any) -> None:
         if partitioner is ...:
-            servers = self.strategy.cluster_resolver.cluster_spec().num_tasks("ps")
             partitioners = tf.distribute.experimental.partitioners
-            partitioner = partitioners.MinSizePartitioner(max_shards=servers)
+            partitioner = partitioners.MinSizePartitioner(max_shards=self._server_count)
         _keras.set_partitioner(self.strategy, partitioner)
 
     def _holds(self, variable: Any) -> bool:

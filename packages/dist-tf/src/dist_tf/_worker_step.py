@@ -1,6 +1,6 @@
 """A step as a parameter-server worker runs it, on variables that others change meanwhile.
 
-The hooks act only while such a step is traced, and otherwise call the original unchanged.
+The hooks act only in such a step or on a partitioned variable, and otherwise change nothing.
 """
 
 import functools
@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from dist_common import Mode, Model, Tree
 from dist_common.training import hook
@@ -56,6 +57,7 @@ def install() -> None:
         for owner, name in _keras.WORKER_HOOK_POINTS[role]:
             hook(owner, name, functools.partial(_on_worker, replacement))
     hook(*_keras.MAKE_SLOT, _make_slot)
+    hook(keras.Variable, "__array__", _as_array)
 
 
 def _on_worker(replacement: Stock, stock: Stock, *args: Any, **kwargs: Any) -> Any:
@@ -143,3 +145,10 @@ def _make_slot(
     """A partitioned weight's slot is partitioned like it, not put beside it."""
     make = _keras.make_slot_anywhere if _shards(reference_variable) else stock
     return make(optimizer, reference_variable, *args, **kwargs)
+
+
+def _as_array(stock: Stock, variable: Any, *args: Any, **kwargs: Any) -> Any:
+    """Saving sees a partitioned variable as the one array that it stands for."""
+    if _shards(variable):
+        return np.array(variable.numpy(), *args, **kwargs)
+    return stock(variable, *args, **kwargs)
