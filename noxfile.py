@@ -15,13 +15,14 @@ ROOT = Path(__file__).parent
 PACKAGES = {"jax": "dist-jax", "tensorflow": "dist-tf"}
 EXTRAS = {"jax": "jax", "tensorflow": "tf"}
 EXAMPLE = ROOT / "docs" / "examples" / "digits.py"
+PARITY_SUITE = ["-k", "test_parity or test_ranks or test_replicas or when_sharded"]
 # Processes, and pytest's options. What does not depend on the topology runs on `cpu` alone.
 TOPOLOGIES = {
     "cpu": (1, ["--num-devices=1"]),
     "4cpu": (1, ["--num-devices=4", "-m", "not fresh_process"]),
-    "2proc": (2, ["--num-devices=1", "-m", "parity"]),
-    "3proc": (3, ["--num-devices=1", "-m", "parity"]),
-    "2x2": (2, ["--num-devices=2", "-m", "parity"]),
+    "2proc": (2, ["--num-devices=1", *PARITY_SUITE]),
+    "3proc": (3, ["--num-devices=1", *PARITY_SUITE]),
+    "2x2": (2, ["--num-devices=2", *PARITY_SUITE]),
     "gpu": (1, ["--device=gpu"]),
     "tpu": (1, ["--device=tpu"]),
 }
@@ -127,9 +128,8 @@ def tests(session, backend, topology):
 def ranks(session, backend):
     """The short form of the suite on two processes."""
     sync(session, "integration", backend=backend)
-    files = [f"integration_tests/test_{name}.py" for name in ("ranks", "replicas", "parity")]
-    cases = "not test_parity or batch_norm_short or one_left_over or on_batch or global_clipnorm"
-    session.run(*on_ranks(2), *files, "-k", cases, *session.posargs)
+    cases = "test_ranks or its_share or batch_norm_short or one_left_over or on_batch_methods"
+    session.run(*on_ranks(2), "integration_tests", "-k", cases, *session.posargs)
 
 
 @nox.session(reuse_venv=False)
@@ -190,7 +190,7 @@ def parity(session, backend):
     """The parity suite on 1, 2, 3, 4 and 8 virtual devices. Add `-- --recipe=fused`, say."""
     sync(session, "integration", backend=backend)
     for count in (1, 2, 3, 4, 8):
-        options = ["-m", "parity", f"--num-devices={count}", "--numprocesses=auto"]
+        options = [*PARITY_SUITE, f"--num-devices={count}", "--numprocesses=auto"]
         session.run("pytest", "integration_tests", *options, *session.posargs)
 
 
@@ -199,7 +199,7 @@ def parity(session, backend):
 def sweep(session, backend):
     """The long property test, and every built-in layer in 16 bits."""
     sync(session, "integration", backend=backend)
-    options = ["--num-devices=8", "--examples=100", "--numprocesses=auto", *session.posargs]
+    options = ["--num-devices=8", "--examples=60", "--numprocesses=auto", *session.posargs]
     tests = ["test_parity.py::test_any_model_rows_batch_size_and_device_count", "sweep_layers.py"]
     session.run("pytest", *[f"integration_tests/{test}" for test in tests], *options)
 

@@ -52,6 +52,7 @@ def specimens():
         with tf.distribute.MirroredStrategy().scope():
             found |= {"value": tf.Variable(1.0), "old": variable.value}
         found["graph"] = tf.Graph()
+        found["function"] = tf.function(lambda: None).get_concrete_function()
         found["kind"] = tf.distribute.MirroredStrategy
         found["extended"] = type(tf.distribute.MultiWorkerMirroredStrategy().extended)
     else:

@@ -207,7 +207,7 @@ def test_one_ranks_wish_stops_all_at_the_same_step(hook, runtime):
     with runtime.scope():
         model = compiled()
         stop = callbacks.LambdaCallback(
-            **{hook: lambda index, _: setattr(model, "stop_training", index == 1)}
+            **{hook: lambda index, logs: setattr(model, "stop_training", index == 1)}
         )
         trace = Trace("on_epoch_end")
         fit(model, epochs=5, callbacks=[trace, stop] if runtime.rank == 1 else [trace])

@@ -13,7 +13,7 @@ class Workload:
     build: Callable[[], keras.Model]
     shape: tuple
     batch_size: int
-    #: Batches per epoch, so that an epoch is long enough to time.
+    #: Batches per epoch, so that what a call costs by itself hardly counts.
     steps: int
     vocabulary: int = 0
 
@@ -99,16 +99,16 @@ def resnet():
 
 CPU_MODELS = {
     "tabular": Workload(lambda: dense(32, 64, 64), (32,), 32, 2048),
-    "mlp": Workload(lambda: dense(784, 512, 256), (784,), 128, 128),
-    "lstm": Workload(lstm, (64,), 64, 32, vocabulary=1000),
-    "transformer": Workload(transformer, (32,), 16, 32, vocabulary=1000),
-    "convnet": Workload(convnet, (28, 28, 1), 128, 16),
+    "mlp": Workload(lambda: dense(784, 512, 256), (784,), 128, 384),
+    "lstm": Workload(lstm, (64,), 64, 128, vocabulary=1000),
+    "transformer": Workload(transformer, (32,), 16, 128, vocabulary=1000),
+    "convnet": Workload(convnet, (28, 28, 1), 128, 48),
 }
 #: No lowering or constant of the tuner was chosen by looking at these.
 HELD_OUT_MODELS = {
-    "gru": Workload(gru, (40, 16), 32, 32),
-    "separable": Workload(separable, (32, 32, 3), 32, 16),
-    "text_convnet": Workload(text_convnet, (100,), 32, 64, vocabulary=5000),
+    "gru": Workload(gru, (40, 16), 32, 128),
+    "separable": Workload(separable, (32, 32, 3), 32, 32),
+    "text_convnet": Workload(text_convnet, (100,), 32, 256, vocabulary=5000),
 }
 GPU_MODELS = {
     **{

@@ -30,6 +30,8 @@ from .resident import resident_epoch
 LONG_JOB_STEPS = 100_000
 STEPS_PER_EXECUTION = (1, 8, 32, 128)
 FAR_BEHIND = 1.5
+# More than a call of stock Keras costs before its first step.
+CALL_SECONDS = 0.2
 
 
 def seconds(run):
@@ -82,11 +84,12 @@ class Trial:
                 try:
                     # A few steps first, where a whole pass in a losing setting would take minutes.
                     if best > 0.005 and timings:
-                        short = self.stock(count, self.runtime.plan.policy, **options)
-                        if min(seconds(short), seconds(short)) / count > 2 * FAR_BEHIND * best:
+                        steps = max(count, 4)
+                        short = self.stock(steps, self.runtime.plan.policy, **options)
+                        if min(seconds(short), seconds(short)) > CALL_SECONDS + 2 * best * steps:
                             break
                     run = self.stock(None, self.runtime.plan.policy, **options)
-                    per_step = min(seconds(run) for _ in range(3)) / self.workload.steps
+                    per_step = min(seconds(run), seconds(run)) / self.workload.steps
                 except Exception:  # Stock Keras crashes on some settings; an expert moves on.
                     break
                 timings[per_step] = run
@@ -97,7 +100,14 @@ class Trial:
     def resident(self):
         if (self.method, self.kind, self.runtime.num_replicas_in_sync) != ("fit", "arrays", 1):
             return None
-        return resident_epoch(self.workload.compiled(), self.x, self.y, self.workload.batch_size)
+        size = self.workload.batch_size
+        rows = size * self.steps_of("resident")
+        return resident_epoch(self.workload.compiled(), self.x[:rows], self.y[:rows], size)
+
+    def steps_of(self, contender):
+        """A convolution inside a compiled CPU loop takes half a second, so it gets few steps."""
+        slow = contender == "resident" and self.runtime.device_type == "cpu" and self.x.ndim == 4
+        return 2 if slow else self.workload.steps
 
     def product(self):
         with self.runtime.scope():
@@ -114,9 +124,7 @@ class Trial:
             seconds(run)
         timings = {name: [] for name in runs}
         for _, name in itertools.product(range(self.options.rounds), runs):
-            hopeless = timings[name] and timings[name][0] > 4 * timings["stock"][0]
-            if not hopeless:
-                timings[name].append(1000 * seconds(runs[name]) / self.workload.steps)
+            timings[name].append(1000 * seconds(runs[name]) / self.steps_of(name))
         return timings
 
 

@@ -12,7 +12,7 @@ import tempfile
 import time
 
 # Epochs that keep stock Keras training for a few seconds.
-EPOCHS = {"tabular": 6, "mlp": 16, "lstm": 12, "transformer": 12, "convnet": 6}
+EPOCHS = {"tabular": 6, "mlp": 6, "lstm": 4, "transformer": 4, "convnet": 3}
 
 
 def script(name, scale, product):

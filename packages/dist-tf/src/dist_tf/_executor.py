@@ -129,7 +129,7 @@ class TfExecutor(TunableExecutor):
         batch = as_tensors(batch.batch if isinstance(batch, Part) else batch)
         if self._eager:
             return self._step.run_eagerly(batch, part)
-        return self._function(batch, recipe.xla, part)(batch)
+        return _keras.call(self._function(batch, recipe.xla, part), batch)
 
     def run_block(self, block: Block, recipe: Recipe) -> Any:
         arguments = as_tensors((block.data, block.rows, np.int32(block.count)))

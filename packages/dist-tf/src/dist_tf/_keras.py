@@ -12,7 +12,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 from dist_common import Mode, Model, Rows, Tree
-from dist_common.training import layers_of, optimizers_of
+from dist_common.training import layers_of, with_inner
 from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask as get_mask
 from keras.src.backend.common.masking import set_keras_mask as set_mask
@@ -214,7 +214,7 @@ def as_only_device(optimizer: Any) -> Iterator[None]:
 def without_strategy(optimizer: Any, stand_in: Any) -> Iterator[None]:
     """Leaves the replica's context; the optimizer sends its updates through `stand_in`."""
     strategy = tf.distribute.get_strategy()
-    optimizers = [optimizer, *optimizers_of(optimizer)]
+    optimizers = with_inner(optimizer)
     for member in optimizers:
         vars(member)["_distribution_strategy"] = stand_in
     distribute_lib._push_per_thread_mode(distribute_lib._get_default_replica_mode())
@@ -323,3 +323,9 @@ def worker_devices(device_type: str, count: int) -> Iterator[None]:
 
 def set_partitioner(strategy: Any, partitioner: Any) -> None:
     strategy.extended._variable_partitioner = partitioner
+
+
+def call(function: Any, batch: Tree) -> Any:
+    """Calls a traced function without checking the batch's types, which chose that function."""
+    tensors = [t for t in tf.nest.flatten(batch, expand_composites=True) if t is not None]
+    return function._call_flat(tensors, function.captured_inputs)

@@ -93,7 +93,7 @@ class Replica:
         if not self._can_meet():
             return values
         with self._meeting():
-            return map_arrays(lambda value: self._context.all_gather(value, axis=0), values)
+            return map_arrays(lambda value: self._context.all_gather(_here(value), axis=0), values)
 
     def _can_meet(self) -> bool:
         if tf.compat.v1.get_default_graph() is self._graph:
@@ -113,4 +113,9 @@ class Replica:
 
 def _wide(value: Any) -> Any:
     """TensorFlow keeps int32 on the host, and cannot reduce it together with other types."""
-    return tf.cast(value, tf.int64) if value.dtype == tf.int32 else value
+    return tf.cast(value, tf.int64) if value.dtype == tf.int32 else _here(value)
+
+
+def _here(value: Any) -> Any:
+    """A collective sends its result to its input's device, which a slice of the batch lacks."""
+    return value if isinstance(value, tf.IndexedSlices) or value.device else tf.identity(value)

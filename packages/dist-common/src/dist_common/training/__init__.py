@@ -3,7 +3,7 @@
 from ._binding import bind, install, runs_in_our_loop
 from ._keras import hook, hook_once, layers_of
 from ._policy import policy_scope, set_policy
-from ._state import optimizers_of, variables_of
+from ._state import optimizers_of, variables_of, with_inner
 from ._trees import arrays_in, map_arrays, row_count, signature
 
 __all__ = [
@@ -21,4 +21,5 @@ __all__ = [
     "set_policy",
     "signature",
     "variables_of",
+    "with_inner",
 ]

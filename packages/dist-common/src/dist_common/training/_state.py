@@ -10,19 +10,31 @@ import numpy as np
 from .._contract import Model, Topology
 from ._trees import checksum
 
+# Most attributes, passed over quickly because this runs before every call.
+_PLAIN = frozenset({bool, int, str, type(None)})
+
 
 def optimizers_of(model: Model) -> list[Any]:
     """Also the extra ones of a GAN, and those that another optimizer wraps."""
-    found: dict[int, Any] = {}
-    holders = [model]
-    while holders:
-        for value in list(vars(holders.pop()).values()):
-            members = value.values() if isinstance(value, dict) else (value,)
-            for member in value if isinstance(value, list | tuple) else members:
-                if isinstance(member, keras.optimizers.Optimizer) and id(member) not in found:
-                    found[id(member)] = member
-                    holders.append(member)
-    return list(found.values())
+    held = [
+        member
+        for value in vars(model).values()
+        if type(value) not in _PLAIN
+        for member in _members(value)
+        if isinstance(member, keras.Optimizer)
+    ]
+    return list({id(part): part for optimizer in held for part in with_inner(optimizer)}.values())
+
+
+def _members(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list | tuple) else (value,)
+
+
+def with_inner(optimizer: Any) -> list[Any]:
+    inner = [*getattr(optimizer, "optimizers", ()), getattr(optimizer, "inner_optimizer", None)]
+    return [optimizer, *(part for other in inner if other for part in with_inner(other))]
 
 
 def variables_of(model: Model) -> list[Any]:
