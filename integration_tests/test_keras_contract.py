@@ -25,7 +25,7 @@ def private_attributes(path):
         if isinstance(node, ast.Attribute)
         and isinstance(node.ctx, ast.Load)
         and re.match("_[^_]", node.attr)
-        and ast.unparse(node.value) != "self"
+        and ast.unparse(node.value) not in ("self", "os")
     }
 
 

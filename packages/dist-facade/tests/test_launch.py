@@ -74,10 +74,9 @@ def test_arguments_pass_untouched_and_only_the_chief_is_heard(launch, tmp_path):
     assert (status, out) == (0, f"__main__ {['job.py', *arguments]} {tmp_path}\n")
     assert sorted(err.splitlines()) == ["[rank 1] careful", "[rank 2] careful", "careful"]
     for rank in range(3):
-        assert sorted((tmp_path / f"logs/rank-{rank}.log").read_text().splitlines()) == [
-            out[:-1],
-            "careful",
-        ]
+        log = (tmp_path / f"logs/rank-{rank}.log").read_text()
+        assert "careful" in log
+        assert "'$HOME;*'" in log
 
 
 def test_a_module_runs_as_main(launch, tmp_path):

@@ -35,11 +35,11 @@ def topology_for(layout: Layout, group: Group) -> "JaxTopology":
     if not layout.distributed and devices == jax.local_devices()[:1]:
         return JaxTopology(layout, devices, None, group)
     check_same_layout(layout, group)
-    by_id = {device.id: device for device in jax.devices(layout.device_type)}
-    ids = group.gather([device.id for device in devices], "the opening of a scope")
-    everyones = (
-        [by_id[device_id] for own in ids for device_id in own] if group.size > 1 else devices
-    )
+    everyones = devices
+    if group.size > 1:
+        by_id = {device.id: device for device in jax.devices(layout.device_type)}
+        ids = group.gather([device.id for device in devices], "the opening of a scope")
+        everyones = [by_id[device_id] for own in ids for device_id in own]
     distribution = OwnDistribution(everyones, layout.shard)
     if group.size > 1:
         connect_processes(distribution, group)

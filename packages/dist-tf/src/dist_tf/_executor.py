@@ -160,7 +160,9 @@ class TfExecutor(TunableExecutor):
             if self._mode == "predict":
                 # XLA needs a constant size; TensorFlow needs at least one step to learn the shape.
                 count = tf.maximum(count, 1)
-                size = len(arrays_in(data)[0] if rows is None else rows) if compiled else count
+                size = (
+                    (arrays_in(data)[0] if rows is None else rows).shape[0] if compiled else count
+                )
                 empty = [
                     tf.TensorArray(o.dtype, size, infer_shape=False) for o in arrays_in(outputs)
                 ]

@@ -1,6 +1,7 @@
 """Dense arrays in memory, which can be batched in any way and kept on the device."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, final
 
 import numpy as np
@@ -17,6 +18,18 @@ _CPU_RESIDENT_BYTES = 64 << 20
 _ACCELERATOR_RESIDENT_SHARE = 0.25
 
 
+@dataclass
+class _Epoch:
+    batches: int
+    shuffled: Callable[[], Rows] | None
+    #: That of the epoch being read.
+    order: Rows | None = None
+
+    def __call__(self) -> Iterator[int]:
+        self.order = self.shuffled() if self.shuffled else None
+        yield from range(self.batches)
+
+
 @final
 class ArrayFeed(BlockFeed):
     """Items are batch numbers."""
@@ -30,9 +43,11 @@ class ArrayFeed(BlockFeed):
         self._on_device: Tree = None
         self._rows = len(arrays_in(table)[0])
         self._batch_size: int = min(epochs.data_adapter.batch_size, self._rows)
-        self._shuffled = topology.row_order(epochs.data_adapter) if shuffle else None
-        self._order: Rows | None = None
-        epochs.open = self._open
+        # Kept apart from the feed, which a reference cycle would keep on the device after a call.
+        epochs.open = self._epoch = _Epoch(
+            -(-self._rows // self._batch_size),
+            topology.row_order(epochs.data_adapter) if shuffle else None,
+        )
 
     def move_to_device(self) -> bool:
         # Residency pays only where the same rows are used again.
@@ -67,17 +82,13 @@ class ArrayFeed(BlockFeed):
             return _CPU_RESIDENT_BYTES / self._topology.layout.num_devices
         return self._topology.free_bytes() * _ACCELERATOR_RESIDENT_SHARE
 
-    def _open(self) -> Iterator[int]:
-        self._order = self._shuffled() if self._shuffled else None
-        yield from range(-(-self._rows // self._batch_size))
-
     def refresh(self) -> None:
         self._table = self._agreed(_keras.dense_arrays(self.epochs.data_adapter))
         self._on_device = None
 
     def batch(self, item: int) -> Tree:
         span = slice(item * self._batch_size, (item + 1) * self._batch_size)
-        rows = span if self._order is None else self._order[span]
+        rows = span if self._epoch.order is None else self._epoch.order[span]
         return map_arrays(lambda array: array[rows], self._table)
 
     def trial_block(self, sample: Tree, capacity: int) -> Block:
@@ -90,7 +101,11 @@ class ArrayFeed(BlockFeed):
         for start in range(0, len(full), capacity):
             count = min(capacity, len(full) - start)
             span = slice(full[start] * self._batch_size, (full[start] + count) * self._batch_size)
-            rows = np.arange(span.start, span.stop) if self._order is None else self._order[span]
+            rows = (
+                np.arange(span.start, span.stop)
+                if self._epoch.order is None
+                else self._epoch.order[span]
+            )
             yield self._block(rows, count, capacity)
         yield from map(self.batch, numbers[len(full) :])
 
