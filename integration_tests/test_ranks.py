@@ -177,7 +177,7 @@ def test_files_are_written_once_and_whole(shard, scope, runtime, folder):
 
 def test_the_chief_alone_may_save(runtime, folder):
     with runtime.scope():
-        model = compiled()
+        model = seeded(compiled)
     if runtime.is_chief:
         model.save(folder / "model.keras")
     runtime.barrier()
