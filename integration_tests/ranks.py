@@ -4,6 +4,8 @@ Not through `keras-dist launch`, under which the stock models to compare with wo
 """
 
 import sys
+import tempfile
+from pathlib import Path
 
 from dist_common import detect
 from dist_common.launching import Hosts, plan_tasks, supervise
@@ -11,4 +13,10 @@ from dist_common.launching import Hosts, plan_tasks, supervise
 if __name__ == "__main__":
     processes, *options = sys.argv[1:]
     command = [sys.executable, "-m", "pytest", "--exitfirst", "-p", "no:cacheprovider", *options]
-    sys.exit(supervise(command, lambda: plan_tasks(int(processes), 0, Hosts(), detect().hardware)))
+    tasks = plan_tasks(int(processes), 0, Hosts(), detect().hardware)
+    with tempfile.TemporaryDirectory() as logs:
+        code = supervise(command, lambda: tasks, Path(logs))
+        # A test may fail on one rank alone, and only the chief's report has been shown.
+        for log in sorted(Path(logs).iterdir())[1:] if code else ():
+            print(f"--- {log.stem} ---\n{log.read_text()[-8000:]}")
+    sys.exit(code)

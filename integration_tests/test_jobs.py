@@ -56,6 +56,18 @@ def test_a_plain_script_under_the_launcher(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["model.keras"]
 
 
+def test_a_scripts_own_scope_outlasts_its_block_under_the_launcher(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import dist_facade as dist, keras, numpy as np\n"
+        "with dist.scope('cpu', num_devices=2, checkpoint_dir='kept'):\n"
+        "    model = keras.Sequential([keras.layers.Dense(1)])\n"
+        "model.compile('sgd', 'mse')\n"
+        "model.fit(np.ones((4, 1)), np.ones(4))\n"
+    )
+    run_python(*LAUNCH, "job.py", cwd=tmp_path)
+    assert list(tmp_path.glob("kept/*.ckpt"))
+
+
 @pytest.mark.parametrize("how", ["--get-strategy", "--connect-first"])
 def test_processes_started_by_hand(how):
     addresses = [f"127.0.0.1:{port}" for port in free_ports(2)]

@@ -126,6 +126,14 @@ def test_a_loaded_model_is_still_tuned(scope, force, dispatches, tmp_path):
     assert all(recipe.fused for recipe, _ in dispatches)
 
 
+def test_large_predictions_make_small_blocks(scope, force, dispatches):
+    force("fused")
+    with scope():
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(2**21)])
+        assert model.predict(np.ones((40, 1)), batch_size=8, verbose=0).shape == (40, 2**21)
+    assert not any(recipe.fused for recipe, _ in dispatches)
+
+
 def test_a_generator_may_reuse_its_buffer(scope, force):
     force("fused")
     with scope():

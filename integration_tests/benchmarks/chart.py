@@ -11,11 +11,15 @@ AGAINST = {"stock": ("stock Keras", "#2a6fb0"), "hand_tuned": ("hand-tuned Keras
 
 target, *sources = sys.argv[1:]
 results = {k: v for source in sources for k, v in json.loads(Path(source).read_text()).items()}
-figure, panels = pyplot.subplots(1, len(results), figsize=(9, 3.4), sharex=True, sharey=True, squeeze=False)
+figure, panels = pyplot.subplots(
+    1, len(results), figsize=(9, 3.4), sharex=True, sharey=True, squeeze=False
+)
 for panel, (backend, runs) in zip(panels[0], results.items(), strict=True):
     models = runs["fit arrays"]
     for offset, (who, (label, colour)) in zip((-0.2, 0.2), AGAINST.items(), strict=True):
-        ratios = [statistics.median(t[who]) / statistics.median(t["product"]) for t in models.values()]
+        ratios = [
+            statistics.median(t[who]) / statistics.median(t["product"]) for t in models.values()
+        ]
         ratios.append(statistics.geometric_mean(ratios))
         places = [row + offset for row in range(len(ratios))]
         bars = panel.barh(places, [r - 1 for r in ratios], 0.38, left=1, color=colour, label=label)

@@ -105,6 +105,10 @@ class TunableExecutor(Executor):
         """What, besides the model's layers and shapes, a remembered verdict depends on."""
 
     @abstractmethod
+    def result_bytes(self, batch: Tree) -> int:
+        """The size of one step's result."""
+
+    @abstractmethod
     def has_side_effects(self, batch: Tree) -> bool:
         """Such as a print or a Python callback, which a rehearsal could not undo."""
 

@@ -38,7 +38,9 @@ class Process:
 
     def _launched_runtime(self) -> Runtime | None:
         if self._launch_options is not None and self._launched is None and not self._starting:
-            self._launched = self._latest or self.runtime_for(Request())
+            latest = self._latest
+            self._launched = self.runtime_for(Request())
+            self._latest = latest or self._launched
             self.restore_global_state()
         return self._launched
 
@@ -95,12 +97,15 @@ class Process:
         return self.in_use() or self.runtime_for(Request())
 
     def in_use(self) -> Runtime | None:
-        return self.ambient() or self._latest
+        return self.ambient(launched=False) or self._latest or self.ambient()
 
-    def ambient(self) -> Runtime | None:
-        """The runtime that a model binds to at this point of the program, if any."""
+    def ambient(self, launched: bool = True) -> Runtime | None:
+        """The runtime that a model binds to at this point of the program, if any.
+
+        Without `launched`, the launcher's scope around the whole script does not count.
+        """
         scope = open_scope.get()
-        runtime = scope.runtime if scope else self._launched_runtime()
+        runtime = scope.runtime if scope else self._launched_runtime() if launched else None
         topology = self.backend.native_topology(adopt=runtime is not None)
         if topology is None or (runtime and runtime.topology is topology):
             return runtime

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, final
 
@@ -119,9 +120,15 @@ class JaxExecutor(TunableExecutor):
     def fingerprint(self, batch: Tree) -> None:
         """Every recipe suits any program, so a later run need trace only the winner."""
 
+    def _traced(self, batch: Tree) -> Any:
+        return self._program(self.stock_recipe()).trace(self._state(), self._send(batch))
+
+    def result_bytes(self, batch: Tree) -> int:
+        results = jax.tree.leaves(self._traced(batch).out_info[0])
+        return sum(math.prod(result.shape) * result.dtype.itemsize for result in results)
+
     def has_side_effects(self, batch: Tree) -> bool:
-        program = self._program(self.stock_recipe()).trace(self._state(), self._send(batch))
-        return bool(program.jaxpr.effects)
+        return bool(self._traced(batch).jaxpr.effects)
 
     @contextlib.contextmanager
     def rehearsal(self, batch: Tree) -> Iterator[None]:

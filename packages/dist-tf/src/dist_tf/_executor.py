@@ -1,6 +1,7 @@
 """Traces a step into TensorFlow functions: one batch, or a compiled loop over a block."""
 
 import contextlib
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, final
@@ -13,6 +14,7 @@ from dist_common.training import (
     arrays_in,
     layers_of,
     map_arrays,
+    row_count,
     signature,
     variables_of,
 )
@@ -105,6 +107,10 @@ class TfExecutor(TunableExecutor):
     def fingerprint(self, batch: Tree) -> object:
         """Whether XLA can take a step depends on its operations."""
         return sorted(_graphs.operation_types(self._stock_function(batch)).items())
+
+    def result_bytes(self, batch: Tree) -> int:
+        results, rows = arrays_in(self._stock_function(batch).structured_outputs), row_count(batch)
+        return sum(math.prod(n or rows or 1 for n in r.shape) * r.dtype.size for r in results)
 
     def has_side_effects(self, batch: Tree) -> bool:
         return _graphs.has_side_effects(_graphs.operation_types(self._stock_function(batch)))

@@ -67,7 +67,7 @@ def _binding(model: Model) -> Bound | None:
     bound: Bound | None = vars(model).get(_ATTRIBUTE)
     if bound is not None and bound.runtime.topology.user_defined:
         return bound
-    runtime = _process.ambient() if _process else None
+    runtime = _process.ambient(launched=bound is None) if _process else None
     return _bind(model, runtime) if runtime else bound
 
 

@@ -80,13 +80,12 @@ class Tuner:
         allowed = self._allowed(sample)
         self._steps_asked += feed.expected_steps
         tunes = self._runtime.plan.tune and self._steps_asked >= _MIN_STEPS
-        capacity = feed.epochs.steps_per_execution
-        if not row_count(sample) or not is_dense(sample):
-            capacity = 1
-        elif capacity == 1 and not watched and feed.steps_per_pass >= _MIN_STEPS_PER_PASS:
-            limit = _MAX_BLOCK_BYTES[self._runtime.device_type] // max(1, size_in_bytes(sample))
-            resident = tunes and any(recipe.fused for recipe in allowed) and feed.move_to_device()
-            capacity = _MAX_BLOCK_STEPS if resident else min(limit, _MAX_BLOCK_STEPS)
+        capacity = 1
+        if any(recipe.fused for recipe in allowed) and row_count(sample) and is_dense(sample):
+            if feed.epochs.steps_per_execution > 1:
+                capacity = min(feed.epochs.steps_per_execution, feed.steps_per_pass)
+            elif tunes and not watched and feed.steps_per_pass >= _MIN_STEPS_PER_PASS:
+                capacity = self._capacity(feed, sample)
         candidates = [r for r in allowed if capacity > 1 or not r.fused] or [stock]
         recipe = pinned if pinned in candidates else candidates[0]
         if tunes and len(candidates) > 1 and recipe is not pinned:
@@ -94,6 +93,13 @@ class Tuner:
         if not recipe.fused:
             feed.leave_device()
         return Choice(recipe, capacity)
+
+    def _capacity(self, feed: BlockFeed, sample: Tree) -> int:
+        """A block holds its batches, unless they are on the device, and all their predictions."""
+        size = 0 if feed.move_to_device() else size_in_bytes(sample)
+        if self._mode == "predict":
+            size += self._executor.result_bytes(sample)
+        return min(_MAX_BLOCK_BYTES[self._runtime.device_type] // max(1, size), _MAX_BLOCK_STEPS)
 
     def _verdict(
         self, feed: BlockFeed, sample: Tree, candidates: list[Recipe], capacity: int
