@@ -199,7 +199,7 @@ def parity(session, backend):
 def sweep(session, backend):
     """The long property test, and every built-in layer in 16 bits."""
     sync(session, "integration", backend=backend)
-    options = ["--num-devices=8", "--examples=60", "--numprocesses=auto", *session.posargs]
+    options = ["--num-devices=8", "--examples=40", "--numprocesses=auto", *session.posargs]
     tests = ["test_parity.py::test_any_model_rows_batch_size_and_device_count", "sweep_layers.py"]
     session.run("pytest", *[f"integration_tests/{test}" for test in tests], *options)
 

@@ -155,6 +155,23 @@ def test_a_one_host_job_cannot_be_reached_from_another_host(hosts):
     assert reports[0]["weights"] == reports[1]["weights"]
 
 
+def test_a_cut_link_ends_the_job_on_both_hosts_without_our_launcher(hosts):
+    addresses, pythons = hosts
+    code = (
+        "import sys, time; sys.stderr = sys.stdout;"
+        "from dist_common.cluster import detect_cluster, meet;"
+        "meet(detect_cluster(), 5).barrier(); print('met', flush=True); time.sleep(600)"
+    )
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": addresses[0]}
+    environments = [job | {"RANK": rank} for rank in "01"]
+    with running([[*python, "-c", code] for python in pythons], environments) as ranks:
+        assert [rank.stdout.readline() for rank in ranks] == ["met\n"] * 2
+        subprocess.run([*pythons[0][:-1], "ip", "link", "set", "cable", "down"], check=True)
+        causes = [rank.communicate(timeout=60)[0] for rank in ranks]
+    assert "rank 1 has been silent for 5 s" in causes[0]
+    assert "rank 0 has been silent for 5 s" in causes[1]
+
+
 @pytest.mark.backend("tensorflow")
 def test_parameter_servers(tmp_path):
     finished = run_python(

@@ -20,8 +20,13 @@ epochs_done = 0
 
 
 def strike():
-    Path("struck").write_text(str(time.time()))
-    os.kill(os.getpid(), SIGNALS[FAULT["kind"]])
+    while True:
+        Path("struck").write_text(str(time.time()))
+        os.kill(os.getpid(), SIGNALS[FAULT["kind"]])
+        if FAULT["kind"] != "raise":
+            return
+        # An exception that lands in some library's `except` or `__del__` was no fault.
+        time.sleep(12)
 
 
 def arm(place, at_most_seconds):
@@ -35,7 +40,6 @@ def arm(place, at_most_seconds):
 
 
 def raise_fault(*_):
-    signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     raise RuntimeError("a planted fault")
 
 
