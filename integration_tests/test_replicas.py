@@ -75,14 +75,16 @@ def test_no_two_rows_or_steps_share_a_dropout_mask(scope):
 
 @pytest.mark.several_devices
 @pytest.mark.backend("tensorflow")
-def test_all_copies_of_the_weights_stay_equal(scope):
+def test_all_copies_of_the_weights_stay_equal(scope, replicas, request):
     class Noise(layers.Layer):
         def call(self, x):
             return x + keras.random.normal(keras.ops.shape(x))
 
-    with scope():
-        model = compiled(network(layers.Dropout(0.5), Noise(), layers.BatchNormalization()))
-        fit(model, *table(97))
+    # Keras's global seed generator is shared by the two strategies.
+    for options in ({"num_devices": min(2, replicas // request.config.processes)}, {}):
+        with scope(**options):
+            model = compiled(network(layers.Dropout(0.5), Noise(), layers.BatchNormalization()))
+            fit(model, *table(97))
     for variable in [*model.variables, *model.optimizer.variables]:
         first, *others = (copy.numpy() for copy in variable.value.values)
         for other in others:

@@ -262,11 +262,14 @@ def set_logits(probabilities: Any, logits: Any) -> None:
     probabilities._keras_logits = logits
 
 
-def global_seed_generator() -> Any:
+def global_seed_generator(strategy: Any) -> Any:
+    """With a copy of its state per replica. It serves all models, so it may have to move."""
     # Making one draws from `random`, which stock Keras would not do for a model that needs none.
     state = random.getstate()
-    with tf.init_scope():
+    with tf.init_scope(), strategy.scope():
         generator = seed_generator.global_seed_generator()
+        if getattr(tf_variable(generator.state), "distribute_strategy", None) is not strategy:
+            recreate(generator.state, is_chief=True)
     random.setstate(state)
     return generator
 

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, final
 
 import tensorflow as tf
@@ -24,9 +24,9 @@ class Shared:
     split: bool
     #: Per `add_loss` term, whether it is a sum over rows and not a mean.
     summed_losses: list[bool]
+    seed_generator: Any
     #: Set while tracing, if it turns out that the rows cannot be split.
     obstacle: str | None = None
-    seed_generator: Any = field(default_factory=_keras.global_seed_generator)
 
 
 def current_replica() -> "Replica | None":

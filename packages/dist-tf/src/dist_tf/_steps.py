@@ -84,6 +84,7 @@ class DistributedStep(Step):
         # A candidate that fails would leave the collectives between processes broken for good.
         self.offers_xla = not self._on_tpu and group.size == 1
         self._summed_losses: list[bool] | None = None
+        self._seed_states: dict[int, Any] = {}
         self._splittable = True
         if any(getattr(layer, "stateful", False) for layer in layers_of(model)):
             self._stop_splitting("a stateful layer keeps one state per row of the batch")
@@ -135,7 +136,10 @@ class DistributedStep(Step):
                 with self._strategy.scope():
                     _keras.build(self._model, self._mode, batch)
             self._examine_losses(batch)
-        return Shared(self._model, self.variant(batch, part), self._summed_losses or [])
+        seeds = _keras.global_seed_generator(self._strategy)
+        # A trace holds its variables weakly, and the generator lets go of this one if it moves.
+        self._seed_states[id(seeds.state.value)] = seeds.state.value
+        return Shared(self._model, self.variant(batch, part), self._summed_losses or [], seeds)
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def _run(self, shared: Shared, xla: bool, part: bool, batch: Tree) -> Tree:
