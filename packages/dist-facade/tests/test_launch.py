@@ -68,7 +68,7 @@ def test_arguments_pass_untouched_and_only_the_chief_is_heard(launch, tmp_path):
     code = """
         import sys
         print(__name__, sys.argv, sys.path[0])
-        print("careful", file=sys.stderr)
+        sys.stderr.write("careful\\n")
     """
     status, out, err = launch(code, "-n", "3", "--log-dir", "logs", arguments=arguments)
     assert (status, out) == (0, f"__main__ {['job.py', *arguments]} {tmp_path}\n")
