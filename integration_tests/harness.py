@@ -29,7 +29,7 @@ def tokens(rows=103, length=5):
     rng = np.random.default_rng(2)
     ids = rng.integers(1, 12, (rows, length))
     ids[np.arange(length) >= rng.integers(1, length + 1, (rows, 1))] = 0
-    return ids, rng.integers(0, 3, (rows, length))
+    return ids.astype("int32"), rng.integers(0, 3, (rows, length)).astype("int32")
 
 
 def network(*middle, **dense):

@@ -24,9 +24,9 @@ for panel, (backend, runs) in zip(panels[0], results.items(), strict=True):
         places = [row + offset for row in range(len(ratios))]
         bars = panel.barh(places, [r - 1 for r in ratios], 0.38, left=1, color=colour, label=label)
         panel.bar_label(bars, [f"{ratio:.1f}" for ratio in ratios], padding=2, fontsize=8)
-    panel.set(title=backend, xscale="log", xlim=(0.8, 45), xlabel="times as fast in fit")
+    panel.set(title=backend, xscale="log", xlim=(0.4, 45), xlabel="times as fast in fit")
     panel.set_yticks(range(len(ratios)), [*models, "geometric mean"])
-    panel.set_xticks([1, 2, 5, 10, 20])
+    panel.set_xticks([0.5, 1, 2, 5, 10, 20])
     panel.xaxis.set_major_formatter(ticker.ScalarFormatter())
     panel.spines[["top", "right"]].set_visible(False)
 panels[0][0].invert_yaxis()
