@@ -18,7 +18,7 @@ RECIPES = {
     "xla": lambda recipe, stock: recipe == Recipe(False, True),
     "fused-xla": lambda recipe, stock: recipe == Recipe(True, True),
     "rewritten": lambda recipe, stock: recipe.rewrites and not recipe.fused,
-    "fused-rewritten": lambda recipe, stock: recipe.rewrites and recipe.fused,
+    "fused-rewritten": lambda recipe, stock: recipe.rewrites and recipe.fused,  # Lanes included.
 }
 
 
@@ -98,6 +98,26 @@ def force(monkeypatch):
         monkeypatch.setattr(_tuner.Tuner, "_verdict", verdict)
 
     return force_recipe
+
+
+@pytest.fixture
+def dispatches(scope, monkeypatch):
+    """The recipe and the step count of each dispatch."""
+    with scope() as runtime:
+        executor = type(runtime.topology.executor(keras.Sequential(), "train"))
+    seen, run_batch, run_block = [], executor.run_batch, executor.run_block
+
+    def batch(self, batch, recipe):
+        seen.append((recipe, 1))
+        return run_batch(self, batch, recipe)
+
+    def block(self, block, recipe):
+        seen.append((recipe, block.count))
+        return run_block(self, block, recipe)
+
+    monkeypatch.setattr(executor, "run_batch", batch)
+    monkeypatch.setattr(executor, "run_block", block)
+    return seen
 
 
 @pytest.fixture(autouse=True)

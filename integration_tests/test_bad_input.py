@@ -5,7 +5,16 @@ import keras
 import numpy as np
 import pytest
 
-from .harness import assert_close, compiled, fit, run_code, seeded, table
+from .harness import (
+    assert_close,
+    assert_same_as_stock,
+    compiled,
+    fit,
+    network,
+    run_code,
+    seeded,
+    table,
+)
 
 X, Y = table()
 NOTHING = X[:0], Y[:0]
@@ -55,19 +64,39 @@ def test_sharding_on_tensorflow_names_the_alternatives():
 
 
 @pytest.mark.backend("tensorflow")
-def test_an_id_outside_an_embedding_is_still_an_error(scope, force, request):
+@pytest.mark.parametrize(
+    ("recipe", "bad", "message"),
+    [("fused-xla", "id", "is not in"), ("xla", "id", "is not in"), ("fused-xla", "label", "label")],
+)
+def test_xla_hides_no_index_out_of_range(recipe, bad, message, scope, force, dispatches, request):
     if request.config.getoption("device") != "cpu":
-        pytest.skip("only TensorFlow's CPU kernels check ids")
+        pytest.skip("only TensorFlow's CPU kernels check indices")
+    import tensorflow as tf
+
+    good = {"id": np.arange(96) % 5, "label": np.arange(96) % 3}
+    spoiled = good | {bad: np.where(np.arange(96) == 50, 5, good[bad])}
+
+    def scenario():
+        body = [keras.layers.Embedding(5, 3), keras.layers.Softmax()]
+        model = compiled(keras.Sequential(body), loss="sparse_categorical_crossentropy")
+        fit(model, *good.values(), batch_size=16, epochs=1)
+        with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+            fit(model, *spoiled.values(), batch_size=16)
+        return model.get_weights()
+
+    force(recipe)
+    assert_same_as_stock(scenario, scope)
+    assert all(recipe.xla for recipe, _ in dispatches)
+
+
+@pytest.mark.backend("tensorflow")
+def test_a_step_with_an_assertion_is_not_given_to_xla(scope, force):
     import tensorflow as tf
 
     force("fused-xla")
-    ids = np.arange(103) % 5
-    ids[50] = 5
-    with scope():
-        model = compiled(keras.Sequential([keras.layers.Embedding(5, 1)]), loss="mse")
-        with pytest.raises(tf.errors.InvalidArgumentError, match="is not in"):
-            fit(model, ids, Y)
-        fit(model, ids % 5, Y)
+    checked = keras.layers.Lambda(lambda x: tf.debugging.check_numerics(x, "mine"))
+    with scope(), pytest.raises(tf.errors.InvalidArgumentError, match="mine"):
+        fit(compiled(network(checked)), np.where(X > 2, np.nan, X), Y)
 
 
 @pytest.mark.fresh_process

@@ -18,26 +18,6 @@ from .harness import (
 
 
 @pytest.fixture
-def dispatches(scope, monkeypatch):
-    """The recipe and the step count of each dispatch."""
-    with scope() as runtime:
-        executor = type(runtime.topology.executor(network(), "train"))
-    seen, run_batch, run_block = [], executor.run_batch, executor.run_block
-
-    def batch(self, batch, recipe):
-        seen.append((recipe, 1))
-        return run_batch(self, batch, recipe)
-
-    def block(self, block, recipe):
-        seen.append((recipe, block.count))
-        return run_block(self, block, recipe)
-
-    monkeypatch.setattr(executor, "run_batch", batch)
-    monkeypatch.setattr(executor, "run_block", block)
-    return seen
-
-
-@pytest.fixture
 def generous(monkeypatch, tmp_path):
     """Lets a small job afford every trial, with nothing remembered."""
     monkeypatch.setattr(_tuner, "_BUDGET_SHARE", 1e9)
@@ -170,3 +150,18 @@ def test_a_seeded_script_repeats_bit_for_bit_and_is_timed_only_once(tmp_path):
     stored = verdict.read_text()
     assert run_code(script, env=env).stdout == first.stdout
     assert verdict.read_text() == stored
+
+
+@pytest.mark.backend("tensorflow")
+def test_xla_gets_only_the_shape_that_it_was_timed_on(scope, force, dispatches):
+    force("xla")
+    batches = ((np.ones((4, length, 1), "float32"),) for length in (3, 4, 5, 3))
+    with scope():
+        keras.Sequential([keras.layers.GlobalMaxPooling1D()]).predict(batches, verbose=0)
+    assert [recipe.xla for recipe, _ in dispatches] == [True, False, False, True]
+
+
+def test_a_long_epoch_of_single_steps_does_not_jam_the_devices(scope):
+    with scope(tune=False):
+        result = fit(compiled(), *table(8000), batch_size=8, epochs=1)
+    assert result["optimizer"][0] == 1000

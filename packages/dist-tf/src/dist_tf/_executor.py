@@ -6,20 +6,18 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, final
 
-import keras
 import numpy as np
 import tensorflow as tf
 from dist_common import Block, Mode, Model, Part, Recipe, Topology, Tree, TunableExecutor
 from dist_common.training import (
     arrays_in,
-    layers_of,
     map_arrays,
     row_count,
     signature,
     variables_of,
 )
 
-from . import _graphs, _keras
+from . import _checks, _graphs, _keras, _loops
 from ._steps import Step
 from ._tensors import as_tensors, concatenate, to_numpy
 
@@ -41,6 +39,7 @@ class TfExecutor(TunableExecutor):
         self._captured: list[tuple[Any, Any]] = []
         self._functions: dict[Hashable, Any] = {}
         self._traces: dict[Hashable, Any] = {}
+        self._checks: dict[Any, _checks.Check | None] = {}
         # Says how Keras's own function would generalise the shapes seen so far. That bounds
         # retracing, and Keras's per-output loss logs depend on it.
         self._shapes = tf.function(lambda batch: (), reduce_retracing=True, autograph=False)
@@ -76,6 +75,19 @@ class TfExecutor(TunableExecutor):
     def _stock_function(self, batch: Tree) -> Any:
         return self._function(batch, bool(self._model.jit_compile))
 
+    def _check(self, batch: Tree) -> _checks.Check | None:
+        if (function := self._stock_function(batch)) not in self._checks:
+            self._checks[function] = _checks.check_of(function)
+        return self._checks[function]
+
+    def _keeps_checks(self, data: Tree, rows: Any, count: Any) -> bool:
+        """Whether XLA, which the user did not ask for, would hide no error in this block."""
+        key = signature((data, rows)), "checks"
+        if key not in self._functions:
+            check = self._check(_loops.batch_at(0, data, rows))
+            self._functions[key] = check and _loops.for_all(check, (data, rows, count))
+        return bool(self._functions[key] and _keras.call(self._functions[key], (data, rows, count)))
+
     @property
     def _eager(self) -> bool:
         return bool(self._model.run_eagerly or tf.config.functions_run_eagerly())
@@ -87,12 +99,8 @@ class TfExecutor(TunableExecutor):
         if self._eager:
             return []
         stock = bool(self._model.jit_compile)
-        # XLA would turn the CPU's error for an id outside an Embedding into a wrong row.
-        checks_ids = self._topology.layout.device_type == "cpu" and any(
-            isinstance(layer, keras.layers.Embedding) for layer in layers_of(self._model)
-        )
         may_switch = stock or (
-            self._step.offers_xla and not checks_ids and _keras.supports_xla(self._model)
+            self._step.offers_xla and _keras.supports_xla(self._model) and self._check(batch)
         )
         recipes = [
             Recipe(True, True),
@@ -135,53 +143,22 @@ class TfExecutor(TunableExecutor):
         batch = as_tensors(batch.batch if isinstance(batch, Part) else batch)
         if self._eager:
             return self._step.run_eagerly(batch, part)
-        return _keras.call(self._function(batch, recipe.xla, part), batch)
+        xla = recipe.xla
+        if xla and not self._model.jit_compile:
+            xla = self._keeps_checks(map_arrays(lambda a: a[None], batch), None, tf.constant(1))
+        return _keras.call(self._function(batch, xla, part), batch)
 
     def run_block(self, block: Block, recipe: Recipe) -> Any:
         arguments = as_tensors((block.data, block.rows, np.int32(block.count)))
-        key = signature(arguments), recipe
+        xla = recipe.xla and bool(self._model.jit_compile or self._keeps_checks(*arguments))
+        key = signature(arguments), xla
         if key not in self._functions:
-            self._functions[key] = self._trace_loop(arguments, recipe.xla)
+            step = self._function(_loops.batch_at(0, *arguments[:2]), xla)
+            compiled = xla and self._step.compiles_whole
+            self._functions[key] = _loops.over_block(step, self._mode, compiled, arguments)
         self.sync()
         self._pending = _worker.submit(self._functions[key], *arguments)
         return self._pending
-
-    def _trace_loop(self, arguments: Any, xla: bool) -> Any:
-        """The count is an argument, not a constant, so one program serves blocks of any length."""
-
-        def batch_at(index: Any, data: Tree, rows: Any) -> Tree:
-            return map_arrays(lambda a: tf.gather(a, index if rows is None else rows[index]), data)
-
-        step = self._function(batch_at(0, *arguments[:2]), xla)
-        outputs = step.structured_outputs
-        compiled = xla and self._step.compiles_whole
-
-        def loop(data: Tree, rows: Any, count: Any) -> Tree:
-            def advance(index: Any, carried: list[Any]) -> Any:
-                results = arrays_in(step(batch_at(index, data, rows)))
-                if self._mode == "predict":
-                    results = [s.write(index, new) for s, new in zip(carried, results, strict=True)]
-                return index + 1, results
-
-            if self._mode == "predict":
-                # XLA needs a constant size; TensorFlow needs at least one step to learn the shape.
-                count = tf.maximum(count, 1)
-                size = (
-                    (arrays_in(data)[0] if rows is None else rows).shape[0] if compiled else count
-                )
-                empty = [
-                    tf.TensorArray(o.dtype, size, infer_shape=False) for o in arrays_in(outputs)
-                ]
-            else:
-                empty = [tf.zeros(output.shape, output.dtype) for output in arrays_in(outputs)]
-            _, results = tf.while_loop(
-                lambda index, _: index < count, advance, (0, empty), parallel_iterations=1
-            )
-            final = iter(r.stack() if self._mode == "predict" else r for r in results)
-            return map_arrays(lambda _: next(final), outputs)
-
-        function = tf.function(loop, jit_compile=compiled, autograph=False)
-        return function.get_concrete_function(*arguments)
 
     def fetch(self, result: Any) -> Tree:
         if isinstance(result, Future):

@@ -330,5 +330,9 @@ def set_partitioner(strategy: Any, partitioner: Any) -> None:
 
 def call(function: Any, batch: Tree) -> Any:
     """Calls a traced function without checking the batch's types, which chose that function."""
-    tensors = [t for t in tf.nest.flatten(batch, expand_composites=True) if t is not None]
-    return function._call_flat(tensors, function.captured_inputs)
+    return function._call_flat(flat_tensors(batch), function.captured_inputs)
+
+
+def flat_tensors(batch: Tree) -> list[Any]:
+    """In the order of a traced function's inputs."""
+    return [t for t in tf.nest.flatten(batch, expand_composites=True) if t is not None]

@@ -14,6 +14,7 @@ import numpy as np
 
 from .._contract import Block, Mode, Model, Part, Recipe, Tree, TunableExecutor
 from .._runtime import Runtime
+from ._array_feed import ArrayFeed
 from ._feed import BlockFeed, Feed, Round, no_data
 from ._inputs import one_batch
 from ._memory import advice, is_out_of_memory
@@ -21,7 +22,7 @@ from ._observers import watches_batches
 from ._policy import is_mixed
 from ._signals import InterruptGuard
 from ._state import agree_on_state
-from ._trees import map_arrays, row_count
+from ._trees import map_arrays, row_count, signature
 from ._tuner import Choice, Tuner
 
 # Long enough to hide a dispatch, short enough for the progress bar and for Ctrl-C.
@@ -79,6 +80,7 @@ class Runner:
         #: The latest that was chosen.
         self.recipe: Recipe | None = None
         self._pinned: Recipe | None = None
+        self._latest: tuple[object, _Progress] | None = None
         self._widen = mode == "predict" and is_mixed(runtime.plan.policy)
         self.executor = runtime.topology.executor(model, mode)
         self._tuner = None
@@ -110,7 +112,14 @@ class Runner:
         if self._tuner and isinstance(feed, BlockFeed):
             choice = self._tuner.choose(feed, sample, watched, self._pinned)
         self.recipe, self._pinned = choice.recipe, None
-        self._progress.setdefault(feed, _Progress()).choice = choice
+        progress = self._progress.setdefault(feed, _Progress())
+        progress.choice = choice
+        # A call like the last one need not find its pace again.
+        if isinstance(feed, ArrayFeed):
+            work = choice, signature(sample)
+            if self._latest and self._latest[0] == work:
+                progress.pace = self._latest[1].pace
+            self._latest = work, progress
         return choice
 
     @contextlib.contextmanager
@@ -225,17 +234,20 @@ class Runner:
                 return results
             choice = self._choose(feed, feed.batch(first[0]), watched)
             items = itertools.chain(first, items)
-        executor, single = self.executor, choice.recipe
+        executor = self.executor
+        unusual = dataclasses.replace(executor.stock_recipe(), rewrites=choice.recipe.rewrites)
         work_items: Iterator[Any] = map(feed.batch, items)
         if isinstance(feed, BlockFeed) and choice.recipe.fused:
             work_items = feed.pack(items, choice.capacity)
-            single = dataclasses.replace(executor.stock_recipe(), rewrites=single.rewrites)
         for work in work_items:
             with self._guard:
                 if isinstance(work, Block) and isinstance(executor, TunableExecutor):
                     results.append((executor.run_block(work, choice.recipe), work.count))
                 else:
-                    results.append((executor.run_batch(work, single), None))
+                    # XLA compiles anew for each shape, and was timed on only one.
+                    timed = choice.shapes is not None and signature(work) == choice.shapes
+                    recipe = choice.recipe if timed else unusual
+                    results.append((executor.run_batch(work, recipe), None))
         return results
 
     def agree_to_stop(self) -> bool:

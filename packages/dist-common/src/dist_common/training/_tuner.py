@@ -5,10 +5,11 @@ the same, because each verdict is stored and the next run reads it instead of ti
 """
 
 import dataclasses
+import functools
 import math
 import platform
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast, final
 
@@ -38,6 +39,7 @@ _BURST_SECONDS = 0.02
 _BURSTS = 3
 # A candidate has to win by more than the noise, and is dropped at once when far behind.
 _WINS_BELOW = 0.95
+_CLEAR_WIN = 0.6
 _LOSES_ABOVE = 1.5
 
 
@@ -46,6 +48,8 @@ class Choice:
     recipe: Recipe
     #: Batches per block.
     capacity: int
+    #: Where single steps leave stock's compiler, the shapes for which they do.
+    shapes: Hashable = None
 
 
 @final
@@ -92,7 +96,8 @@ class Tuner:
             recipe = candidates[self._verdict(feed, sample, candidates, capacity).winner]
         if not recipe.fused:
             feed.leave_device()
-        return Choice(recipe, capacity)
+        switched = not recipe.fused and recipe.xla != stock.xla
+        return Choice(recipe, capacity, signature(sample) if switched else None)
 
     def _capacity(self, feed: BlockFeed, sample: Tree) -> int:
         """A block holds its batches, unless they are on the device, and all their predictions."""
@@ -153,6 +158,8 @@ class Tuner:
     def _search(
         self, feed: BlockFeed, sample: Tree, candidates: list[Recipe], capacity: int
     ) -> _verdicts.Verdict:
+        block = functools.cache(lambda: feed.trial_block(sample, capacity))
+
         def trial(recipe: Recipe) -> _Trial:
             if not recipe.fused:
                 return _Trial(
@@ -161,17 +168,16 @@ class Tuner:
                     lambda _: self._executor.run_batch(sample, recipe),
                     1,
                 )
-            block = feed.trial_block(sample, capacity)
 
             def run(count: int) -> Any:
-                return self._executor.run_block(dataclasses.replace(block, count=count), recipe)
+                return self._executor.run_block(dataclasses.replace(block(), count=count), recipe)
 
             return _Trial(self._executor, self._clock, run, capacity)
 
         with self._executor.rehearsal(sample):
-            first = trial(candidates[0])
-            compiling = first.warm_up()
-            stock = best = first.seconds_per_step(1)
+            leader = trial(candidates[0])
+            compiling = leader.warm_up()
+            stock = best = leader.seconds_per_step(1)
             winner, complete, spent, settled = 0, True, 0.0, False
             for index, recipe in enumerate(candidates[1:], 1):
                 share = max(_BUDGET_SHARE, recipe.promise)
@@ -181,18 +187,20 @@ class Tuner:
                     continue
                 started = self._clock()
                 if not settled:
-                    stock = best = first.steady(best)
+                    stock = best = leader.steady(best)
                     settled = True
-                seconds = self._time(trial, recipe, best)
+                candidate = trial(recipe)
+                seconds = self._time(candidate, recipe, best)
+                if _CLEAR_WIN * best < seconds < _WINS_BELOW * best:
+                    best = leader.steady(best)  # It may have been timed at a busy moment.
                 if seconds < _WINS_BELOW * best:
-                    winner, best, spent = index, seconds, 0.0
+                    leader, winner, best, spent = candidate, index, seconds, 0.0
                 else:
                     spent += self._clock() - started
         return _verdicts.Verdict(winner, complete, stock / best)
 
-    def _time(self, trial: Callable[[Recipe], "_Trial"], recipe: Recipe, best: float) -> float:
+    def _time(self, candidate: "_Trial", recipe: Recipe, best: float) -> float:
         try:
-            candidate = trial(recipe)
             compiling = candidate.warm_up()
             seconds = candidate.seconds_per_step(1)
             if seconds < compiling / 2:  # A verdict lasts, so one hiccup must not decide it.
