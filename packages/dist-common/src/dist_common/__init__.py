@@ -18,7 +18,7 @@ from ._contract import (
     TunableExecutor,
 )
 from ._facts import Facts, detect
-from ._hardware import Gpu, Hardware, Tpu
+from ._hardware import Gpu, Hardware, Tpu, cpu_cores
 from ._log import logger
 from ._peers import check_same_layout, own_gpus
 from ._per_process import PerProcess
@@ -57,6 +57,7 @@ __all__ = [
     "TunableExecutor",
     "cache_folder",
     "check_same_layout",
+    "cpu_cores",
     "decide",
     "detect",
     "helpers",

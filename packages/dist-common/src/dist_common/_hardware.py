@@ -78,7 +78,7 @@ def detect_hardware(
                 "machine's GPUs. Unset it to use them"
             )
     return Hardware(
-        cpu_cores=_cpu_cores(),
+        cpu_cores=cpu_cores(),
         memory_bytes=psutil.virtual_memory().total,
         gpus=gpus,
         gpu_driver=driver,
@@ -88,7 +88,7 @@ def detect_hardware(
     )
 
 
-def _cpu_cores() -> int:
+def cpu_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1

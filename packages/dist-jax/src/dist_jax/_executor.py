@@ -1,9 +1,11 @@
 """Runs a model's stateless step under `jax.jit`: one batch, or a compiled loop over a block."""
 
+import collections
 import contextlib
 import functools
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, final
 
@@ -13,15 +15,19 @@ import numpy as np
 from dist_common import Block, Mode, Model, Part, Recipe, Topology, Tree, TunableExecutor
 from dist_common.training import layers_of
 
-from . import _keras, _lowerings
+from . import _keras, _lanes, _lowerings
 from ._keras import State
+from ._loops import Step, over_block
 from ._sharding import DataSharding
 from ._transfers import to_host
 
-# XLA's CPU backend hands convolutions' gradients to YNNPACK, which is often the slower choice.
+# XLA's CPU backend hands convolutions to YNNPACK, which is often the slower choice.
 _PLAIN_KERNELS = "XLA's own CPU kernels"
 _PLAIN_KERNELS_PROMISE = 0.3
-_WITHOUT_YNNPACK: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": ""}
+_WITHOUT_YNNPACK = {"xla_cpu_experimental_ynn_fusion_type": ""}
+_WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
+# With 32 programs queued on several CPU devices, XLA's threads wait for each other for good.
+_MAX_QUEUED = 8
 
 
 @final
@@ -34,10 +40,16 @@ class JaxExecutor(TunableExecutor):
         self._topology = topology
         self._sharding = sharding
         self._variables: list[list[Any]] = []
-        self._steps: dict[tuple[str, ...], Callable[..., Any]] = {}
+        self._steps: dict[tuple[str, ...], Step] = {}
         self._programs: dict[Recipe, Any] = {}
+        self._lanes: dict[Recipe, _lanes.Lanes] = {}
+        self._queued: collections.deque[Tree] = collections.deque()
+        self._left: list[weakref.ref[Any]] = []
+        self._in_lanes: Callable[[], Tree] | None = None
 
     def begin(self, peek: Callable[[], Tree]) -> None:
+        if self._is_as_left():
+            return
         self._topology.place(self._model)
         if _keras.needs_building(self._model, self._mode):
             batch = peek()
@@ -46,8 +58,18 @@ class JaxExecutor(TunableExecutor):
             self._topology.place(self._model)
         variables = _keras.state_variables(self._model, self._mode)
         if _identities(variables) != _identities(self._variables):
-            self._variables = variables
-            self._steps, self._programs = {}, {}
+            self._variables, self._left = variables, []
+            self._steps, self._programs, self._lanes = {}, {}, {}
+
+    def _is_as_left(self) -> bool:
+        """Whether the model has the very arrays that the last prediction left in it."""
+        if not self._left:
+            return False
+        variables = _keras.state_variables(self._model, self._mode)
+        return _identities(variables) == _identities(self._variables) and all(
+            _keras.array_of(variable) is left()
+            for variable, left in zip(itertools.chain(*variables), self._left, strict=True)
+        )
 
     def build(self, batch: Tree) -> None:
         """`begin` has done that: a stateless step can make no variable."""
@@ -58,19 +80,28 @@ class JaxExecutor(TunableExecutor):
             if self._sharding.replicated is not None:
                 layouts = tuple([_keras.sharding_of(v) for v in part] for part in self._variables)
                 shardings = self._sharding.replicated, layouts
-            lowerings = tuple(name for name in recipe.rewrites if name != _PLAIN_KERNELS)
-            if lowerings not in self._steps:
-                # A jit of its own, so that the programs share one trace of the model.
-                traced = jax.jit(functools.partial(self._step, lowerings))
-                self._steps[lowerings] = lambda s, batch: traced(s, self._sharding.split(batch))
-            step = self._steps[lowerings]
+            step = self._shared_step(recipe)
+            loop = functools.partial(over_block, step, self._mode == "predict")
             self._programs[recipe] = jax.jit(
-                functools.partial(self._loop, step) if recipe.fused else step,
+                loop if recipe.fused else step,
                 donate_argnums=0,
                 out_shardings=shardings,
-                compiler_options=_WITHOUT_YNNPACK if _PLAIN_KERNELS in recipe.rewrites else None,
+                compiler_options=self._compiler_options(recipe),
             )
         return self._programs[recipe]
+
+    def _shared_step(self, recipe: Recipe) -> Step:
+        """A jit of its own, so that the programs share one trace of the model."""
+        lowerings = _lowerings_of(recipe)
+        if lowerings not in self._steps:
+            traced = jax.jit(functools.partial(self._step, lowerings))
+            self._steps[lowerings] = lambda s, batch: traced(s, self._sharding.split(batch))
+        return self._steps[lowerings]
+
+    def _compiler_options(self, recipe: Recipe) -> dict[str, Any]:
+        if not recipe.rewrites or self._topology.layout.device_type != "cpu":
+            return {}
+        return _WIDE_VECTORS | (_WITHOUT_YNNPACK if _PLAIN_KERNELS in recipe.rewrites else {})
 
     def _step(self, lowerings: Sequence[str], state: State, batch: Tree) -> tuple[Tree, State]:
         with self._topology.scope(), _keras.in_bound_step(), _lowerings.in_force(lowerings):
@@ -78,27 +109,6 @@ class JaxExecutor(TunableExecutor):
         if self._mode == "predict":
             new_state = state[0], new_state
         return result, tuple(list(part) for part in new_state)
-
-    def _loop(
-        self, run: Callable[..., Any], state: State, data: Tree, rows: Any, count: Any
-    ) -> Any:
-        """The count is an argument, not a constant, so one program serves blocks of any length."""
-
-        def step(index: Any, state: State) -> Any:
-            batch = jax.tree.map(lambda a: a[index] if rows is None else a[rows[index]], data)
-            return run(state, batch)
-
-        def advance(index: Any, carry: Any) -> Any:
-            result, state = step(index, carry[1])
-            if self._mode == "predict":
-                result = jax.tree.map(lambda stack, new: stack.at[index].set(new), carry[0], result)
-            return result, state
-
-        capacity = len(jax.tree.leaves(data)[0] if rows is None else rows)
-        stacked = (capacity,) if self._mode == "predict" else ()
-        shapes = jax.eval_shape(step, 0, state)[0]
-        empty = jax.tree.map(lambda s: jnp.zeros(stacked + s.shape, s.dtype), shapes)
-        return jax.lax.fori_loop(0, count, advance, (empty, state))
 
     def stock_recipe(self) -> Recipe:
         return Recipe(fused=False, xla=self._model.jit_compile and not self._model.run_eagerly)
@@ -112,10 +122,14 @@ class JaxExecutor(TunableExecutor):
         promise = max((lowering.promise for lowering in lowerings), default=0.0)
         recipes = [Recipe(False, True, names, promise)] if names else []
         convolves = any(isinstance(layer, _keras.CONVOLUTION) for layer in layers_of(self._model))
-        if convolves and device_type == "cpu" and self._mode == "train":
+        if convolves and device_type == "cpu":
             recipes.append(Recipe(False, True, (*names, _PLAIN_KERNELS), _PLAIN_KERNELS_PROMISE))
         # Stock's own computation comes first in case the user has asked for many steps.
-        return recipes + [Recipe(True, True, rewrites) for rewrites in dict.fromkeys([(), names])]
+        recipes += [Recipe(True, True, rewrites) for rewrites in dict.fromkeys([(), names])]
+        one_cpu = device_type == "cpu" and self._sharding.replicated is None
+        if one_cpu and _lanes.applies(self._model, self._mode):
+            recipes.append(Recipe(True, True, (*names, _lanes.NAME), _lanes.PROMISE))
+        return recipes
 
     def fingerprint(self, batch: Tree) -> None:
         """Every recipe suits any program, so a later run need trace only the winner."""
@@ -132,10 +146,11 @@ class JaxExecutor(TunableExecutor):
 
     @contextlib.contextmanager
     def rehearsal(self, batch: Tree) -> Iterator[None]:
-        saved = jax.tree.map(jnp.copy, self._state())
+        saved = jax.device_put(self._state(), may_alias=False)
         try:
             yield
         finally:
+            self._in_lanes = None
             _keras.hold_state(self._model, self._mode, saved)
 
     def run_batch(self, batch: Tree | Part, recipe: Recipe) -> Any:
@@ -146,9 +161,29 @@ class JaxExecutor(TunableExecutor):
         )
 
     def run_block(self, block: Block, recipe: Recipe) -> Any:
+        data, rows = block.data, None
         if block.rows is None:
-            return self._run(self._program(recipe), self._send(block.data, 1), None, block.count)
-        return self._run(self._program(recipe), block.data, self._send(block.rows, 1), block.count)
+            data = self._send(data, 1)
+        else:
+            rows = self._send(block.rows, 1)
+        if _lanes.NAME in recipe.rewrites:
+            data, rows = jax.device_put((data, rows))  # Once for all lanes, while they are busy.
+            if finish := self._lanes_for(recipe).start(self._state(), data, rows, block.count):
+                self._in_lanes = functools.cache(lambda: self._keep(*finish()))
+                return self._in_lanes
+        return self._run(self._program(recipe), data, rows, 0, block.count)
+
+    def _lanes_for(self, recipe: Recipe) -> _lanes.Lanes:
+        if recipe not in self._lanes:
+            step = functools.partial(self._step, _lowerings_of(recipe))
+            options = self._compiler_options(recipe)
+            self._lanes[recipe] = _lanes.Lanes(self._model, self._mode, step, options)
+        return self._lanes[recipe]
+
+    def _wait_for_lanes(self) -> None:
+        finish, self._in_lanes = self._in_lanes, None
+        if finish:
+            finish()
 
     def _send(self, tree: Tree, row_axis: int = 0) -> Tree:
         if isinstance(tree, Part):
@@ -156,25 +191,43 @@ class JaxExecutor(TunableExecutor):
         return self._sharding.send(_keras.keep_64_bits(tree), row_axis)
 
     def _state(self) -> State:
+        self._wait_for_lanes()
         if held := _keras.held_state(self._model, self._mode):
             return held
         _keras.unshare(itertools.chain(*self._variables))
-        return tuple([variable.value for variable in part] for part in self._variables)
+        return tuple(list(map(_keras.array_of, part)) for part in self._variables)
 
     def _run(self, program: Callable[..., Any], *arguments: Any) -> Any:
-        result, state = program(self._state(), *arguments)
+        result = self._keep(*program(self._state(), *arguments))
+        self._queued.append(result)
+        if len(self._queued) > _MAX_QUEUED:
+            jax.block_until_ready(self._queued.popleft())
+        return result
+
+    def _keep(self, result: Tree, state: State) -> Tree:
         _keras.hold_state(self._model, self._mode, state)
         return result
 
     def fetch(self, result: Any) -> Tree:
-        return jax.tree.map(to_host, result)
+        return jax.tree.map(to_host, result() if callable(result) else result)
 
     def concatenate(self, parts: Sequence[Any]) -> Any:
         # A scalar output has no rows to join: one batch gives it as it is, several a vector.
         return np.concatenate(parts) if np.ndim(parts[0]) else np.squeeze(np.stack(parts))
 
     def sync(self) -> None:
-        _keras.release_state(self._model, self._mode, self._variables)
+        try:
+            self._wait_for_lanes()
+        finally:
+            self._queued.clear()
+            _keras.release_state(self._model, self._mode, self._variables)
+        if self._mode == "predict":
+            variables = itertools.chain(*self._variables)
+            self._left = [weakref.ref(_keras.array_of(variable)) for variable in variables]
+
+
+def _lowerings_of(recipe: Recipe) -> tuple[str, ...]:
+    return tuple(name for name in recipe.rewrites if name not in (_PLAIN_KERNELS, _lanes.NAME))
 
 
 def _identities(variables: list[list[Any]]) -> list[list[int]]:

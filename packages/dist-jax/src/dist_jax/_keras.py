@@ -19,6 +19,7 @@ from keras.src.backend.jax import distribution_lib, rnn, trainer
 from keras.src.backend.jax.ops import numpy as jax_numpy
 from keras.src.layers.convolutional.base_conv import BaseConv
 from keras.src.layers.pooling.base_pooling import BasePooling
+from keras.src.models.model import Trainer
 
 from ._transfers import put, to_host
 
@@ -72,12 +73,30 @@ def build(model: Model, mode: Mode, batch: Tree) -> None:
         model(keras.utils.unpack_x_y_sample_weight(batch)[0])
 
 
+def reports_own_metrics_only(model: Model) -> bool:
+    """Whether a test step does nothing but update Keras's own metrics and return their results."""
+    stock_step = all(
+        getattr(getattr(model, name), "__func__", None) is getattr(Trainer, name)
+        for name in ("test_step", "compute_loss", "compute_metrics", "get_metrics_result")
+    )
+    return stock_step and all(map(_is_built_in, model.metrics))
+
+
+def _is_built_in(metric: Any) -> bool:
+    parts = getattr(metric, "metrics", None) or metric._metrics
+    return type(metric).__module__.startswith("keras.") and all(map(_is_built_in, parts))
+
+
 def state_variables(model: Model, mode: Mode) -> list[list[Any]]:
     """In the order in which the mode's step takes them."""
     return [
         list(model.optimizer.variables if name == "optimizer_variables" else getattr(model, name))
         for name in _PARTS[mode]
     ]
+
+
+def array_of(variable: Any) -> Any:
+    return variable._value
 
 
 def hold_state(model: Model, mode: Mode, state: State) -> None:

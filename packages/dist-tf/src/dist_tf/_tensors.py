@@ -13,6 +13,8 @@ from . import _keras
 
 def as_tensors(tree: Tree) -> Tree:
     """With tuples for lists, as tf.data delivers them."""
+    if isinstance(tree, np.ndarray):
+        return tf.constant(tree)
     if isinstance(tree, dict):
         return {key: as_tensors(value) for key, value in tree.items()}
     if isinstance(tree, tuple | list):

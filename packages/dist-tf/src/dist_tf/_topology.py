@@ -55,12 +55,13 @@ class TfTopology(Topology):
         return False
 
     def place(self, model: Model) -> None:
-        strays = [variable for variable in variables_of(model) if not self._holds(variable)]
+        optimizers = optimizers_of(model)
+        strays = [v for v in variables_of(model, optimizers) if not self._holds(v)]
         if strays:
             with self.scope():
                 for variable in strays:
                     _keras.recreate(variable, is_chief=not self.group.rank)
-        _keras.set_strategy(model, optimizers_of(model), self.strategy, moved=bool(strays))
+        _keras.set_strategy(model, optimizers, self.strategy, moved=bool(strays))
 
     def _holds(self, variable: Any) -> bool:
         value = _keras.tf_variable(variable)

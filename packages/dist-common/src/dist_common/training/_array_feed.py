@@ -87,9 +87,12 @@ class ArrayFeed(BlockFeed):
         self._on_device = None
 
     def batch(self, item: int) -> Tree:
-        span = slice(item * self._batch_size, (item + 1) * self._batch_size)
-        rows = span if self._epoch.order is None else self._epoch.order[span]
+        rows = self._rows_in(slice(item * self._batch_size, (item + 1) * self._batch_size))
         return map_arrays(lambda array: array[rows], self._table)
+
+    def _rows_in(self, span: slice) -> Rows | slice:
+        """Unshuffled rows stay a slice, which copies nothing."""
+        return span if self._epoch.order is None else self._epoch.order[span]
 
     def trial_block(self, sample: Tree, capacity: int) -> Block:
         rows = np.arange(capacity * self._batch_size) % self._rows
@@ -101,26 +104,20 @@ class ArrayFeed(BlockFeed):
         for start in range(0, len(full), capacity):
             count = min(capacity, len(full) - start)
             span = slice(full[start] * self._batch_size, (full[start] + count) * self._batch_size)
-            rows = (
-                np.arange(span.start, span.stop)
-                if self._epoch.order is None
-                else self._epoch.order[span]
-            )
-            yield self._block(rows, count, capacity)
+            yield self._block(self._rows_in(span), count, capacity)
         yield from map(self.batch, numbers[len(full) :])
 
-    def _block(self, rows: Rows, count: int, capacity: int) -> Block:
-        grid = rows.reshape(count, self._batch_size)
-        if self.resident:
-            if self._on_device is None:
-                self._on_device = self._topology.upload(self._table)
-            padded = np.zeros((capacity, self._batch_size), np.int32)
-            padded[:count] = grid
-            return Block(self._on_device, count, padded)
+    def _block(self, rows: Rows | slice, count: int, capacity: int) -> Block:
+        def stack(batches: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+            batches = batches.reshape(count, self._batch_size, *batches.shape[1:])
+            if count == capacity:
+                return batches
+            padded = np.zeros((capacity, *batches.shape[1:]), batches.dtype)
+            padded[:count] = batches
+            return padded
 
-        def gather(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-            stack = np.zeros((capacity, self._batch_size, *array.shape[1:]), array.dtype)
-            stack[:count] = array[grid]
-            return stack
-
-        return Block(map_arrays(gather, self._table), count)
+        if not self.resident:
+            return Block(map_arrays(lambda array: stack(array[rows]), self._table), count)
+        if self._on_device is None:
+            self._on_device = self._topology.upload(self._table)
+        return Block(self._on_device, count, stack(np.r_[rows].astype(np.int32)))

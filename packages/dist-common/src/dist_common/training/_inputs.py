@@ -64,10 +64,12 @@ def one_batch(batch: tuple[Tree, ...], group: Group) -> Tree:
     """The global batch for a `*_on_batch` call."""
 
     def as_array(leaf: Any) -> Any:
-        return leaf if keras.ops.is_tensor(leaf) else np.asarray(leaf)
+        return leaf if type(leaf) is np.ndarray or keras.ops.is_tensor(leaf) else np.asarray(leaf)
 
     own = map_arrays(as_array, unmarked(batch))
-    if is_marked(batch):
+    if group.size == 1:
+        batch = own
+    elif is_marked(batch):
         batch = join_parts(group.gather(own, "a batch"))
     else:
         _check_same_length(f"{row_count(own)} rows", group)

@@ -1,5 +1,6 @@
 """Everything that a model's steps can change."""
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -10,26 +11,23 @@ import numpy as np
 from .._contract import Model, Topology
 from ._trees import checksum
 
-# Most attributes, passed over quickly because this runs before every call.
-_PLAIN = frozenset({bool, int, str, type(None)})
-
 
 def optimizers_of(model: Model) -> list[Any]:
     """Also the extra ones of a GAN, and those that another optimizer wraps."""
-    held = [
-        member
-        for value in vars(model).values()
-        if type(value) not in _PLAIN
-        for member in _members(value)
-        if isinstance(member, keras.Optimizer)
-    ]
+    held = []
+    for value in vars(model).values():
+        if (kind := _kind(type(value))) is keras.Optimizer:  # type: ignore[arg-type]
+            held.append(value)
+        elif kind and value:
+            members = value.values() if kind is dict else value
+            held += [member for member in members if _kind(type(member)) is keras.Optimizer]  # type: ignore[arg-type]
     return list({id(part): part for optimizer in held for part in with_inner(optimizer)}.values())
 
 
-def _members(value: Any) -> Iterable[Any]:
-    if isinstance(value, dict):
-        return value.values()
-    return value if isinstance(value, list | tuple) else (value,)
+# Cached because every attribute of the model is looked at before every call.
+@functools.lru_cache(1024)
+def _kind(cls: type) -> type | None:
+    return next((k for k in (keras.Optimizer, dict, list, tuple) if issubclass(cls, k)), None)
 
 
 def with_inner(optimizer: Any) -> list[Any]:
@@ -37,10 +35,10 @@ def with_inner(optimizer: Any) -> list[Any]:
     return [optimizer, *(part for other in inner if other for part in with_inner(other))]
 
 
-def variables_of(model: Model) -> list[Any]:
+def variables_of(model: Model, optimizers: Iterable[Any] | None = None) -> list[Any]:
     """Weights, seed states, metric state and optimizer state, each once."""
     variables = [*model.variables, *model.metrics_variables]
-    for optimizer in optimizers_of(model):
+    for optimizer in optimizers_of(model) if optimizers is None else optimizers:
         variables += optimizer.variables
     return list({id(variable): variable for variable in variables}.values())
 
