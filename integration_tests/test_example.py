@@ -11,6 +11,10 @@ ROOT = Path(__file__).parents[1]
 EXAMPLE = ROOT / "docs" / "examples" / "digits.py"
 
 
+def accuracy_in(output):
+    return float(re.search(r"Held-out accuracy: ([\d.]+)%", output)[1])
+
+
 @pytest.mark.fresh_process
 def test_the_manuals_snippets_run(tmp_path):
     pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -27,5 +31,5 @@ def test_digits_reach_95_percent(request, replicas):
     device = request.config.getoption("device")
     output = run_python(EXAMPLE, "--device", device, "--devices", replicas).stdout
     assert f"on {replicas} {device.upper()}" in output
-    assert float(re.search(r"Held-out accuracy: ([\d.]+)%", output)[1]) >= 95
+    assert accuracy_in(output) >= 95
     assert re.search(r"Time taken: [\d.]+ seconds", output)

@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import keras
@@ -14,7 +15,7 @@ import pytest
 from dist_common.cluster import free_ports
 
 from .harness import ON_TENSORFLOW, run_python
-from .test_example import EXAMPLE
+from .test_example import EXAMPLE, accuracy_in
 
 pytestmark = pytest.mark.fresh_process
 JOBS = Path(__file__).parent / "jobs"
@@ -22,11 +23,11 @@ LAUNCH = ["-m", "dist_facade", "launch"]
 
 
 @contextlib.contextmanager
-def running(commands, environments=None):
+def running(commands, environments=None, **options):
     with contextlib.ExitStack() as stack:
         processes = []
         for command, extra in zip(commands, environments or [{}] * len(commands), strict=True):
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True} | options
             process = subprocess.Popen(list(map(str, command)), env=os.environ | extra, **pipes)
             processes.append(stack.enter_context(process))
             stack.callback(process.kill)
@@ -42,7 +43,7 @@ def outputs_of(commands, environments=None):
 
 def assert_trained_on_two_processes(output):
     assert output.count("in 2 processes") == 1
-    assert float(re.search(r"Held-out accuracy: ([\d.]+)%", output)[1]) >= 95
+    assert accuracy_in(output) >= 95
 
 
 def test_a_plain_script_under_the_launcher(tmp_path):
@@ -91,22 +92,42 @@ def test_processes_started_by_hand(how):
     assert not ON_TENSORFLOW or chief["strategy"] == "CollectiveAllReduceStrategy"
 
 
-@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
+MPIRUN = "mpirun -n 2 --oversubscribe --allow-run-as-root --bind-to none".split()  # noqa: SIM905
+MPIRUN += ["--mca", "oob_tcp_if_include", "lo"]
+needs_mpirun = pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
+
+
+@needs_mpirun
 def test_the_example_under_mpirun():
-    as_root = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
-    mpirun = [
-        "mpirun",
-        "-n",
-        "2",
-        "--oversubscribe",
-        "--bind-to",
-        "none",
-        "--mca",
-        "oob_tcp_if_include",
-        "lo",
-    ]
-    command = [*mpirun, sys.executable, EXAMPLE, "--device", "cpu"]
-    assert_trained_on_two_processes(outputs_of([command], [as_root])[0])
+    command = [*MPIRUN, sys.executable, EXAMPLE, "--device", "cpu"]
+    assert_trained_on_two_processes(outputs_of([command])[0])
+
+
+@pytest.mark.parametrize(
+    ("launcher", "fault", "cause"),
+    [
+        ("none", "kill", "rank 1 died without a word"),
+        pytest.param("mpirun", "raise", "rank 1 raised RuntimeError: a plant", marks=needs_mpirun),
+    ],
+)
+def test_a_failure_ends_the_job_without_our_launcher(launcher, fault, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = [sys.executable, JOBS / "failing.py", fault]
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_ports(1)[0])}
+    by_hand = [script] * 2, [job | {"RANK": rank} for rank in "01"]
+    commands = ([[*MPIRUN, *script]], None) if launcher == "mpirun" else by_hand
+    with running(*commands, stderr=subprocess.STDOUT) as processes:
+        outputs = [process.communicate(timeout=120)[0] for process in processes]
+    print(f"ended after {time.time() - float(Path('failed').read_text()):.1f} s")
+    assert all(process.returncode for process in processes)
+    assert cause in [line for line in outputs[0].splitlines() if "keras-dist" in line][-1]
+
+
+def test_the_launcher_restarts_a_job_from_its_checkpoint(tmp_path):
+    options = ["-n", 2, "--max-restarts", 1, "--checkpoint-dir", "run", "--checkpoint-every", 0]
+    finished = run_python(*LAUNCH, *options, JOBS / "failing.py", "kill", cwd=tmp_path)
+    assert finished.stdout.splitlines() == ["steps 40"]
+    assert re.search("(?s)rank 1 was killed.*Restarting.*Resuming from", finished.stderr)
 
 
 @pytest.fixture

@@ -60,6 +60,11 @@ def specimens():
     return found
 
 
+@pytest.mark.backend("tensorflow")
+def test_the_method_that_broadcasts_initial_values_exists(specimens):
+    assert hasattr(specimens["extended"], SEAMS[1].INITIAL_VALUE)
+
+
 @pytest.mark.parametrize("seam", SEAMS, ids=lambda seam: seam.__name__)
 def test_private_names_exist(seam, specimens):
     used = private_attributes(seam.__file__)

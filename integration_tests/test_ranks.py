@@ -11,6 +11,7 @@ import dist_facade as dist
 import keras
 import numpy as np
 import pytest
+from dist_common.training import _checkpoint_store, _checkpoints
 from keras import callbacks, layers
 
 from .harness import ON_TENSORFLOW, Trace, assert_close, compiled, fit, network, seeded, table
@@ -118,6 +119,18 @@ def test_parts_give_the_numbers_of_their_joined_batches(runtime):
         assert_close(seeded(lambda: scenario([x, y], x, y)), expected)
 
 
+def test_a_subclass_that_wraps_the_dataset_may_be_given_parts(runtime):
+    class Wrapping(keras.Sequential):
+        def predict(self, x, **options):
+            return super().predict(((2 * rows,) for (rows,) in x), **options)
+
+    with runtime.scope():
+        model = Wrapping([layers.Identity()])
+    own = ((np.full((2, 1), runtime.rank, "float32"),) for _ in range(2))
+    predictions = model.predict(dist.per_process(own), verbose=0)
+    assert_close(predictions[:, 0], np.repeat(2 * np.arange(runtime.world_size, dtype="f"), 4))
+
+
 def test_different_lengths_are_refused_and_the_job_goes_on(runtime):
     with runtime.scope():
         model = compiled()
@@ -182,6 +195,33 @@ def test_the_chief_alone_may_save(runtime, folder):
         model.save(folder / "model.keras")
     runtime.barrier()
     assert_close(keras.saving.load_model(folder / "model.keras").get_weights(), model.get_weights())
+
+
+def test_one_rank_may_build_and_load_models_by_itself(runtime, folder):
+    with runtime.scope():
+        with runtime.chief_first():
+            if runtime.is_chief:
+                compiled().save(folder / "model.keras")
+            model = keras.saving.load_model(folder / "model.keras")
+        for trained in (model, compiled()):
+            assert_equal_on_all_ranks(runtime, fit(trained)["weights"])
+
+
+@pytest.mark.backend("jax")
+def test_sharded_state_is_saved_by_every_rank(scope, folder, monkeypatch, runtime):
+    def train(epochs, name, **options):
+        _checkpoints._finished.clear()
+        with scope(checkpoint_dir=folder / name, **options):
+            model = seeded(lambda: compiled(network(layers.Dense(24)), "adam"))
+            return fit(model, epochs=epochs)["weights"]
+
+    train(1, "shared", shard=True)
+    assert_close(train(2, "shared"), train(2, "whole"))
+    # As if the other ranks were on hosts that do not have the folder.
+    monkeypatch.setattr(_checkpoint_store.CheckpointStore, "_is_shared", False)
+    train(1, "private", shard=True)
+    assert_close(train(2, "private", shard=True), train(2, "whole"))
+    assert [path.parent.name for path in folder.glob("*/*.shards")] == ["shared"]
 
 
 def test_backup_and_restore_resumes_on_every_rank(runtime, folder):

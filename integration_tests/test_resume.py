@@ -11,6 +11,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+from dist_common._checkpoint_files import FORMAT_VERSION
 from dist_common.training import _checkpoints
 from keras import callbacks, layers, optimizers
 
@@ -169,6 +170,26 @@ def test_resuming_on_another_topology(run):
     assert_close(run(script, num_devices=2), seeded(script))
 
 
+@pytest.mark.several_devices
+@pytest.mark.backend("jax")
+@pytest.mark.parametrize("damage", ["a flipped byte", "a missing file"])
+def test_damaged_shards_fall_back_to_the_checkpoint_before(damage, run, tmp_path, caplog):
+    def script(*extra):
+        return fit(compiled(network(layers.Dense(960)), "adam"), epochs=6, callbacks=extra)
+
+    for _ in range(4):
+        assert_preempted(run, lambda: script(terminate("on_epoch_begin", 2)), shard=True)
+    folders = sorted((tmp_path / "run").glob("*.shards"))
+    assert len(folders) == 3
+    largest = max(filter(Path.is_file, folders[-1].rglob("*")), key=lambda f: f.stat().st_size)
+    content = bytearray(largest.read_bytes())
+    content[len(content) // 3] ^= 1
+    largest.unlink() if damage == "a missing file" else largest.write_bytes(content)
+    expected = run(script, tmp_path / "uninterrupted", shard=True)
+    assert_close(run(script, shard=True)["weights"], expected["weights"], tolerance=0)
+    assert f"{folders[-1].stem} is damaged" in caplog.text
+
+
 def test_another_runs_checkpoint_is_refused_and_kept(run, tmp_path):
     run(lambda: fit(compiled()))
     before = {path: path.read_bytes() for path in (tmp_path / "run").iterdir()}
@@ -194,8 +215,9 @@ def sample_script(*extra):
     return fit(model, epochs=3, callbacks=[callbacks.EarlyStopping("loss", patience=5), *extra])
 
 
-def test_a_checkpoint_of_format_1_still_resumes(run, tmp_path, caplog):
-    shutil.copytree(SAMPLES / "format-1" / keras.backend.backend(), tmp_path / "run")
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_checkpoint_of_each_format_still_resumes(version, run, tmp_path, caplog):
+    shutil.copytree(SAMPLES / f"format-{version}" / keras.backend.backend(), tmp_path / "run")
     assert_close(run(sample_script), seeded(sample_script))
     assert "in epoch 2" in caplog.text
 

@@ -4,6 +4,7 @@ Importing this package loads neither Keras nor a framework; `dist_common.trainin
 """
 
 from . import _helpers as helpers
+from ._builds import installed_versions, missing_support
 from ._contract import (
     Backend,
     Block,
@@ -13,17 +14,20 @@ from ._contract import (
     Part,
     Recipe,
     Rows,
+    ShardStore,
+    StoredArray,
     Topology,
     Tree,
     TunableExecutor,
 )
 from ._facts import Facts, detect
-from ._hardware import Gpu, Hardware, Tpu, cpu_cores
+from ._hardware import Gpu, Hardware, Tpu, cpu_cores, detect_hardware
 from ._log import logger
 from ._peers import check_same_layout, own_gpus
 from ._per_process import PerProcess
 from ._plan import Inventory, Layout, Plan, decide
 from ._process import Process
+from ._report import Report
 from ._request import DEVICE_TYPES, Request, one_of
 from ._runtime import Runtime
 from ._verdicts import cache_folder
@@ -48,9 +52,12 @@ __all__ = [
     "Plan",
     "Process",
     "Recipe",
+    "Report",
     "Request",
     "Rows",
     "Runtime",
+    "ShardStore",
+    "StoredArray",
     "Topology",
     "Tpu",
     "Tree",
@@ -60,8 +67,11 @@ __all__ = [
     "cpu_cores",
     "decide",
     "detect",
+    "detect_hardware",
     "helpers",
+    "installed_versions",
     "logger",
+    "missing_support",
     "one_of",
     "own_gpus",
 ]

@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import re
+import shutil
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +16,7 @@ import numpy as np
 
 from ._log import logger
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 KEPT = 3
 _MANIFEST = "manifest.json"
 
@@ -27,6 +28,7 @@ class CheckpointFiles:
     def __init__(self, folder: Path, index: int) -> None:
         self._folder = folder
         self._prefix = f"fit-{index:04d}-"
+        self._damaged: list[Path] = []
 
     def _numbered(self, suffix: str) -> list[tuple[int, Path]]:
         """Oldest first. Only names of exactly this form are ever touched."""
@@ -34,29 +36,50 @@ class CheckpointFiles:
         matches = ((pattern.fullmatch(path.name), path) for path in self._folder.iterdir())
         return sorted((int(match[1]), path) for match, path in matches if match)
 
+    def _candidates(self) -> list[Path]:
+        return [path for _, path in self._numbered("") if path not in self._damaged]
+
     def open(self) -> dict[str, Any] | None:
         """Claims the folder, and returns the newest checkpoint that is whole."""
         _claim(self._folder)
-        damaged = []
-        for _, path in reversed(self._numbered("")):
+        for path in reversed(self._candidates()):
             try:
                 return _read(path)
             except (zipfile.BadZipFile, ValueError, LookupError, EOFError, OSError) as error:
-                logger.warning("%s is damaged (%s); trying the checkpoint before it.", path, error)
-                damaged.append(path.name)
-        if damaged:
+                self.pass_over(str(error))
+        if self._damaged:
+            names = ", ".join(path.name for path in self._damaged)
             raise RuntimeError(
-                f"No checkpoint in {self._folder} can be read: {', '.join(damaged)}. Restore one "
-                "from a backup, or move them away to train from the start."
+                f"No checkpoint in {self._folder} can be read: {names}. Restore one from a "
+                "backup, or move them away to train from the start."
             )
         return None
+
+    def pass_over(self, damage: str) -> None:
+        """Makes `open` go on to the checkpoint before its latest."""
+        path = self._candidates()[-1]
+        logger.warning("%s is damaged (%s); trying the checkpoint before it.", path, damage)
+        self._damaged.append(path)
+
+    def _next(self) -> Path:
+        earlier = self._numbered("")
+        return self._folder / f"{self._prefix}{earlier[-1][0] + 1 if earlier else 1:06d}.ckpt"
+
+    def next_shard_folder(self) -> Path:
+        """Where to put shards, before the `write` of the file that makes them a checkpoint."""
+        self._remove_unclaimed_shards()
+        return self._next().with_suffix(".ckpt.shards")
+
+    def _remove_unclaimed_shards(self) -> None:
+        for _, shards in self._numbered(r"\.shards"):
+            if not shards.with_suffix("").exists():
+                shutil.rmtree(shards)
 
     def write(self, content: dict[str, Any]) -> Path:
         """The file appears whole or not at all, and older ones go only after that."""
         for _, leftover in self._numbered(r"\.partial"):
             leftover.unlink()
-        earlier = self._numbered("")
-        path = self._folder / f"{self._prefix}{earlier[-1][0] + 1 if earlier else 1:06d}.ckpt"
+        earlier, path = self._numbered(""), self._next()
         partial = path.with_suffix(".ckpt.partial")
         try:
             _write(partial, content)
@@ -67,6 +90,7 @@ class CheckpointFiles:
             os.fsync(folder)
         for _, old in earlier[: 1 - KEPT]:
             old.unlink()
+        self._remove_unclaimed_shards()
         return path
 
 
@@ -110,10 +134,10 @@ def _write(path: Path, content: dict[str, Any]) -> None:
 def _read(path: Path) -> dict[str, Any]:
     with zipfile.ZipFile(path) as archive:
         manifest = json.loads(archive.read(_MANIFEST))
-        if manifest["version"] != FORMAT_VERSION:
+        if manifest["version"] not in range(1, FORMAT_VERSION + 1):
             raise RuntimeError(
-                f"{path} has format version {manifest['version']}, but this release reads "
-                f"{FORMAT_VERSION}. Upgrade keras-dist."
+                f"{path} has format version {manifest['version']}, but this release reads up "
+                f"to {FORMAT_VERSION}. Upgrade keras-dist."
             )
         content: dict[str, Any] = _decode(manifest["content"], archive)
         return content

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -19,6 +20,8 @@ Model: TypeAlias = Any
 #: Arrays nested in tuples, lists and dicts, as Keras takes and returns them.
 Tree: TypeAlias = Any
 Rows: TypeAlias = NDArray[np.integer[Any]]
+#: A shape, a dtype's name and a checksum.
+StoredArray: TypeAlias = tuple[tuple[int, ...], str, int]
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,13 @@ class Executor(ABC):
     A result is the last step's logs, or the outputs when predicting. It may still be
     in the making until it is given to `fetch`.
     """
+
+    #: Changes whenever a call has had to trace or compile.
+    compilations = 0
+
+    def is_busy(self) -> bool:
+        """Whether the latest step is still running."""
+        return False
 
     @abstractmethod
     def begin(self, peek: Callable[[], Tree]) -> None:
@@ -121,6 +131,22 @@ class TunableExecutor(Executor):
         """When predicting, the outputs are stacked like the block's batches, padding included."""
 
 
+class ShardStore(ABC):
+    """Keeps variables on disk without bringing them together. Every rank makes each call."""
+
+    @abstractmethod
+    def write(
+        self, folder: Path, variables: Sequence[Any]
+    ) -> tuple[list[StoredArray], Callable[[], None]]:
+        """Copies the values. Also returns what waits until every rank's are on disk."""
+
+    @abstractmethod
+    def read(self, folder: Path, stored: Sequence[StoredArray]) -> list[Any]: ...
+
+    @abstractmethod
+    def are_whole(self, arrays: Sequence[Any], stored: Sequence[StoredArray]) -> bool: ...
+
+
 class Topology(ABC):
     """A layout applied to real devices."""
 
@@ -149,9 +175,25 @@ class Topology(ABC):
     def place(self, model: Model) -> None:
         """Moves the model's variables here, its optimizers' and metrics' too."""
 
+    @abstractmethod
+    def device_names(self) -> tuple[str, ...]:
+        """Of this process's devices: what they are, not where."""
+
+    @abstractmethod
+    def peak_bytes(self) -> tuple[int, ...]:
+        """The most memory that each accelerator has had in use."""
+
     def assign(self, variable: Any, value: Any) -> None:
         """Sets a variable to exactly what reading it once gave, on any topology."""
         variable.assign(value)
+
+    def share_of(self, variable: Any) -> float:
+        """How much of the variable each device holds."""
+        return 1.0
+
+    def shard_store(self) -> ShardStore:
+        """For variables of which each device holds a part."""
+        raise ValueError("The checkpoint holds shards, which JAX wrote. Resume it with JAX.")
 
     @abstractmethod
     def spans_processes(self, variable: Any) -> bool:
@@ -219,6 +261,10 @@ class Backend(ABC):
 
     @abstractmethod
     def accelerator_handle(self, topology: Topology) -> Any: ...
+
+    @abstractmethod
+    def trace(self, folder: Path) -> AbstractContextManager[object]:
+        """The framework's profiler."""
 
     @abstractmethod
     def enable_xla(self) -> str:

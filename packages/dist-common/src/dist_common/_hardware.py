@@ -77,6 +77,11 @@ def detect_hardware(
                 f"CUDA_VISIBLE_DEVICES={selection!r} hides all {len(installed)} of this "
                 "machine's GPUs. Unset it to use them"
             )
+        elif gpus and len(gpus) < len(entries := (selection or "").replace(",", " ").split()):
+            problem = (
+                f"CUDA_VISIBLE_DEVICES={selection!r} is read only up to {entries[len(gpus)]!r}, "
+                f"which is no further GPU of this machine's {len(installed)}. Remove that entry"
+            )
     return Hardware(
         cpu_cores=cpu_cores(),
         memory_bytes=psutil.virtual_memory().total,

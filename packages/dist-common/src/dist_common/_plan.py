@@ -40,6 +40,7 @@ class Plan:
     tune: bool = True
     checkpoint_dir: Path | None = None
     checkpoint_every: float = Request.checkpoint_every
+    profile_dir: Path | None = None
     #: Accelerators that are present and go unused, each with its cause.
     notices: tuple[str, ...] = field(default=(), compare=False)
 
@@ -67,8 +68,12 @@ def decide(request: Request, hardware: Hardware, inventory: Inventory) -> Plan:
         num_devices > 1 or device_type == "tpu" or request.mirror_one_device or multi_worker
     )
     layout = Layout(device_type, num_devices, request.shard, distributed, multi_worker)
-    folder = None if request.checkpoint_dir is None else Path(request.checkpoint_dir)
-    return Plan(layout, policy, request.tune, folder, request.checkpoint_every, tuple(notices))
+    checkpoints, profiles = (
+        None if folder is None else Path(folder)
+        for folder in (request.checkpoint_dir, request.profile_dir)
+    )
+    every = request.checkpoint_every
+    return Plan(layout, policy, request.tune, checkpoints, every, profiles, tuple(notices))
 
 
 def _obstacle(device_type: str, hardware: Hardware, inventory: Inventory) -> str | None:

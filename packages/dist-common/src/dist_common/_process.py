@@ -24,15 +24,16 @@ class Process:
         self._said: set[str] = set()
         self._launch_options: Mapping[str, Any] | None = None
         self._launched: Runtime | None = None
+        self._overriding = False
         self._starting = False
 
-    def bind_everything(self, options: Mapping[str, Any]) -> None:
+    def bind_everything(self, options: Mapping[str, Any], overriding: bool = False) -> None:
         """For the launcher: from now on the whole program is in a scope with these options.
 
         The scope opens at the last moment, so that the script can still configure the framework
-        or open a scope of its own.
+        or open a scope of its own. If that asks for other values, it raises or is overridden.
         """
-        self._launch_options = options
+        self._launch_options, self._overriding = options, overriding
         self._hook_keras()
         self.backend.before_first_use(self._launched_runtime)
 
@@ -58,7 +59,8 @@ class Process:
     def _with_launch_options(self, request: Request) -> Request:
         default, options = Request(), self._launch_options or {}
         for name, value in options.items():
-            if getattr(request, name) not in (getattr(default, name), value):
+            agrees = getattr(request, name) in (getattr(default, name), value)
+            if not agrees and not self._overriding:
                 raise ValueError(
                     f"The script asks for {name}={getattr(request, name)!r}, but it was launched "
                     f"with {value!r}. Remove one of the two."
@@ -142,6 +144,7 @@ class Process:
             tune=request.tune and outer.plan.tune,
             shard=request.shard or layout.shard,
             checkpoint_dir=request.checkpoint_dir or outer.plan.checkpoint_dir,
+            profile_dir=request.profile_dir or outer.plan.profile_dir,
         )
         if request.checkpoint_every == Request.checkpoint_every:
             inherited = dataclasses.replace(inherited, checkpoint_every=outer.plan.checkpoint_every)

@@ -42,6 +42,7 @@ class Request:
     checkpoint_dir: str | os.PathLike[str] | None = None
     #: The least number of seconds between two saves.
     checkpoint_every: float = DEFAULT_CHECKPOINT_EVERY
+    profile_dir: str | os.PathLike[str] | None = None
     #: Given by the user, in place of the detected one.
     cluster: Cluster | None = None
     #: Use the multi-worker strategy even in a single process.
@@ -64,8 +65,9 @@ class Request:
             raise ValueError(
                 f"timeout={self.timeout!r} is out of range. Pass 1 to {MAX_TIMEOUT} seconds."
             )
-        if self.checkpoint_dir is not None:
-            normalised["checkpoint_dir"] = _folder(self.checkpoint_dir)
+        for name in ("checkpoint_dir", "profile_dir"):
+            if getattr(self, name) is not None:
+                normalised[name] = _folder(name, getattr(self, name))
         if not isinstance(self.checkpoint_every, int | float) or not self.checkpoint_every >= 0:
             raise ValueError(
                 f"checkpoint_every={self.checkpoint_every!r} is no duration. Pass seconds."
@@ -92,11 +94,11 @@ def _device_count(value: Any) -> int:
     return operator.index(value)
 
 
-def _folder(value: Any) -> str:
+def _folder(setting: str, value: Any) -> str:
     text = os.fspath(value) if isinstance(value, str | os.PathLike) else ""
     if not text.strip() or "://" in text or Path(text).is_file():
         raise ValueError(
-            f"checkpoint_dir={value!r} is not a folder's path. Pass one on a local or mounted "
+            f"{setting}={value!r} is not a folder's path. Pass one on a local or mounted "
             "file system."
         )
     return str(Path(text).expanduser().resolve())

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, final
 
 from ._contract import Backend, Topology
+from ._meter import Tally
 from ._plan import Plan
+from ._report import Report
 
 T = TypeVar("T")
 
@@ -20,6 +22,7 @@ class Runtime:
         self.engine = backend
         self.plan = plan
         self.topology = topology
+        self.tally = Tally()
 
     @property
     def backend(self) -> str:
@@ -44,6 +47,11 @@ class Runtime:
     @property
     def is_chief(self) -> bool:
         return self.rank == 0
+
+    @property
+    def report(self) -> Report:
+        """Of the `fit`, `evaluate` and `predict` calls since this scope was last entered."""
+        return Report.of(self.tally, self.backend, self.topology)
 
     def print(self, *values: object, **options: Any) -> None:
         """Prints on the chief only."""
@@ -85,6 +93,7 @@ class Runtime:
             return
         from .training import policy_scope  # Imports Keras, which detection must not.
 
+        self.tally = Tally()
         with self.topology.scope() as restore_devices, policy_scope(self.plan.policy) as restore:
             token = open_scope.set(OpenScope(self, (restore_devices, restore)))
             try:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from ._backend import export_backend
 
 if TYPE_CHECKING:
-    from dist_common import Facts, Runtime
+    from dist_common import Facts, Report, Runtime
 
     from ._api import detect, per_process, prepare, runtime, scope
     from ._familiar import (
@@ -39,6 +39,7 @@ __all__ = [
     "PS_STRATEGY",
     "TPU_STRATEGY",
     "Facts",
+    "Report",
     "Runtime",
     "choose_strategy",
     "detect",

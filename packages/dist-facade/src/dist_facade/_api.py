@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import dist_common
 from dist_common import Facts, PerProcess, Request, Runtime
+from dist_common import Report as Report
 
 from ._backend import process
 
@@ -21,6 +22,7 @@ def scope(
     shard: bool = False,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: float = Request.checkpoint_every,
+    profile_dir: str | os.PathLike[str] | None = None,
     gpu_memory_growth: bool = False,
     timeout: float = Request.timeout,
 ) -> AbstractContextManager[Runtime]:
@@ -38,6 +40,7 @@ def scope(
         shard: Spread weights and optimizer state over the devices (JAX only).
         checkpoint_dir: Where `fit` saves its progress, and continues from when run again.
         checkpoint_every: The least number of seconds between two saves.
+        profile_dir: Where to write the backend's own trace of a few steps.
         gpu_memory_growth: Take GPU memory as it is needed, instead of all at the start.
         timeout: Seconds for which another rank may be absent or silent before the job ends.
     """
@@ -51,6 +54,7 @@ def scope(
         timeout=timeout,
         checkpoint_dir=checkpoint_dir,
         checkpoint_every=checkpoint_every,
+        profile_dir=profile_dir,
     )
     return process().runtime_for(request).scope()
 

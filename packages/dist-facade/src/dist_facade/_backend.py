@@ -75,6 +75,8 @@ def export_backend() -> None:
 
 def process() -> "Process":
     name = os.environ["KERAS_BACKEND"] = choose_backend()
+    # Under the launcher this import calls back here, so no backend may be half imported by then.
+    importlib.import_module("keras")
     return _process(name)
 
 

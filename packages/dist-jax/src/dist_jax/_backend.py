@@ -1,9 +1,9 @@
 """Starts JAX and turns layouts into topologies."""
 
 import contextlib
-import importlib.metadata
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, final
 
 import jax
@@ -18,12 +18,14 @@ from dist_common import (
     Layout,
     Request,
     Topology,
+    installed_versions,
+    missing_support,
 )
 from dist_common.training import hook_once
 
 from . import _keras
 from ._cluster import join
-from ._compile_cache import enable_compile_cache
+from ._compiler import enable_compile_cache
 from ._distributions import OwnDistribution
 from ._topology import JaxTopology, topology_for, topology_of
 
@@ -96,6 +98,9 @@ class JaxBackend(Backend):
     def accelerator_handle(self, topology: Topology) -> list[Any]:
         return [] if topology.layout.device_type == "cpu" else list(topology.devices)
 
+    def trace(self, folder: Path) -> contextlib.AbstractContextManager[object]:
+        return jax.profiler.trace(folder)
+
     def enable_xla(self) -> str:
         return "JAX already compiles every step with XLA, so there is nothing to turn on."
 
@@ -113,10 +118,6 @@ def _allocate_on_demand() -> None:
 def _obstacle(kind: str, hardware: Hardware, error: Exception) -> str:
     if platforms := jax.config.jax_platforms:  # type: ignore[attr-defined]
         return f"JAX_PLATFORMS={platforms!r} leaves it out. Unset that variable"
-    installed = {package.name.replace("_", "-") for package in importlib.metadata.distributions()}
-    if kind == "tpu" and "libtpu" not in installed:
-        return 'JAX has no TPU library. Run `pip install "jax[tpu]"`'
-    if kind == "gpu" and not {"jax-cuda12-plugin", "jax-cuda13-plugin"} & installed:
-        cuda = 13 if (hardware.cuda_version or ()) >= (13,) else 12
-        return f'this JAX is built for the CPU only. Run `pip install "jax[cuda{cuda}]"`'
-    return f"JAX could not start it ({error}). Check that the driver suits this JAX release"
+    return missing_support("jax", kind, hardware, installed_versions()) or (
+        f"JAX could not start it ({error}). Check that the driver suits this JAX release"
+    )

@@ -1,15 +1,24 @@
 """Connects this process's JAX to the others', or adopts a connection that is already up."""
 
+import contextlib
 import functools
+import os
 import socket
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import keras
 import numpy as np
 from dist_common import Cluster, Group, Hardware, Request, own_gpus
-from dist_common.cluster import Address, meet, meet_through
+from dist_common.cluster import (
+    FRAMEWORK_GRACE_SECONDS,
+    Address,
+    check_not_started,
+    meet,
+    meet_through,
+)
 from dist_common.training import hook
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
@@ -17,25 +26,17 @@ from jax.sharding import NamedSharding, PartitionSpec
 from . import _keras
 from ._transfers import is_readable, put, to_host
 
-# JAX's own watch is a backstop: it must not speak before the group, which names the rank.
-_GRACE_SECONDS = 60
-
 
 def join(cluster: Cluster, request: Request, hardware: Hardware) -> Group:
     if cluster.world_size == 1 or jax.distributed.is_initialized():
         # Only JAX can tell that a TPU host belongs to a pod.
         return _adopt(request.timeout) if jax.process_count() > 1 else Group()
-    if _keras.jax_has_started():
-        raise RuntimeError(
-            f"{cluster.launcher} started {cluster.world_size} processes, but JAX is already "
-            "running alone in this one. Open dist.scope() before making any array or model, or "
-            "start the script with `keras-dist launch`."
-        )
+    check_not_started(cluster, "JAX", _keras.jax_has_started())
     assert cluster.coordinator is not None
     group = meet(cluster, request.timeout)
     own = Address(group.hosts[group.rank], cluster.coordinator.port)
     gpus = own_gpus(group, hardware) if request.device != "cpu" else None
-    seconds = int(request.timeout) + _GRACE_SECONDS
+    seconds = int(request.timeout) + FRAMEWORK_GRACE_SECONDS
     # The service would swallow SIGTERM, and training would carry on.
     jax.config.update("jax_enable_preemption_service", False)
     _keras.bind_cpu_collectives(own.host)
@@ -70,7 +71,20 @@ def connect_processes(distribution: Any, group: Group) -> None:
     ones = put(np.ones(mesh.size, np.float32), NamedSharding(mesh, PartitionSpec(mesh.axis_names)))
     total = jax.jit(jax.numpy.sum, out_shardings=NamedSharding(mesh, PartitionSpec()))
     group.barrier("the opening of a scope")
-    total(ones).block_until_ready()
+    with _output_as_errors():  # Gloo announces each connection, in the midst of the script's data.
+        total(ones).block_until_ready()
+
+
+@contextlib.contextmanager
+def _output_as_errors() -> Iterator[None]:
+    sys.stdout.flush()
+    output = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(output, 1)
+        os.close(output)
 
 
 @functools.cache

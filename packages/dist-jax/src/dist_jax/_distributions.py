@@ -16,10 +16,15 @@ class OwnDistribution(DataParallel):
 
     def get_variable_layout(self, variable: Any) -> Any:
         # The rule goes by shape alone, so an optimizer's slots line up with their weight.
-        count = self.device_mesh.devices.size
-        divisible = [axis for axis, size in enumerate(variable.shape) if size % count == 0]
+        chosen = axis_to_shard(variable.shape, self.device_mesh.devices.size)
         is_metric = variable.synchronization == "on_read"
         axes = [None] * len(variable.shape)
-        if self._shard and divisible and not is_metric and "float" in variable.dtype:
-            axes[max(divisible, key=lambda axis: variable.shape[axis])] = self.batch_dim_name
+        if self._shard and chosen is not None and not is_metric and "float" in variable.dtype:
+            axes[chosen] = self.batch_dim_name
         return TensorLayout(axes, self.device_mesh)
+
+
+def axis_to_shard(shape: Sequence[int], devices: int) -> int | None:
+    """The largest that divides evenly."""
+    divisible = [axis for axis, size in enumerate(shape) if size % devices == 0]
+    return max(divisible, key=shape.__getitem__, default=None)

@@ -13,9 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from dist_common import Block, Mode, Model, Part, Recipe, Topology, Tree, TunableExecutor
-from dist_common.training import layers_of
+from dist_common.training import first_array, layers_of
 
 from . import _keras, _lanes, _lowerings
+from ._compiler import compilations
 from ._keras import State
 from ._loops import Step, over_block
 from ._sharding import DataSharding
@@ -43,9 +44,20 @@ class JaxExecutor(TunableExecutor):
         self._steps: dict[tuple[str, ...], Step] = {}
         self._programs: dict[Recipe, Any] = {}
         self._lanes: dict[Recipe, _lanes.Lanes] = {}
-        self._queued: collections.deque[Tree] = collections.deque()
+        #: One array from the result of each step that may still be running.
+        self._queued: collections.deque[Any] = collections.deque()
         self._left: list[weakref.ref[Any]] = []
         self._in_lanes: Callable[[], Tree] | None = None
+
+    @property
+    def compilations(self) -> int:  # type: ignore[override]
+        return compilations.count
+
+    def is_busy(self) -> bool:
+        if self._in_lanes:
+            return any(lanes.is_busy() for lanes in self._lanes.values())
+        latest: Any = self._queued[-1] if self._queued else None
+        return hasattr(latest, "is_ready") and not latest.is_ready()
 
     def begin(self, peek: Callable[[], Tree]) -> None:
         if self._is_as_left():
@@ -199,7 +211,7 @@ class JaxExecutor(TunableExecutor):
 
     def _run(self, program: Callable[..., Any], *arguments: Any) -> Any:
         result = self._keep(*program(self._state(), *arguments))
-        self._queued.append(result)
+        self._queued.append(first_array(result))
         if len(self._queued) > _MAX_QUEUED:
             jax.block_until_ready(self._queued.popleft())
         return result

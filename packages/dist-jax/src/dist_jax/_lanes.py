@@ -6,7 +6,7 @@ XLA spreads only large operations over cores, so a small model's step leaves mos
 import functools
 import itertools
 from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, final
 
 import jax
@@ -42,6 +42,7 @@ class Lanes:
         self._step = step
         self._options = options
         self._programs: dict[Hashable, tuple[Any, int]] = {}
+        self._running: list[Future[Tree]] = []
         self._logs = jax.jit(self._logs_from)
 
     def start(
@@ -60,10 +61,11 @@ class Lanes:
             stacks = program(state, data, rows, start, stop)
             return jax.tree.map(lambda stack: np.asarray(stack)[start:stop], stacks)
 
-        running = [_threads.submit(run, *span) for span in spans]
+        running = self._running = [_threads.submit(run, *span) for span in spans]
 
         def finish() -> tuple[Tree, State]:
             parts = [lane.result() for lane in running]
+            running.clear()  # The lanes outlive the call, and must not keep its results.
             stacks = jax.tree.map(lambda *pieces: np.concatenate(pieces), *parts)
             if self._mode == "predict":
                 return stacks, state
@@ -71,6 +73,9 @@ class Lanes:
             return self._logs(totals), (*state[:2], totals)
 
         return finish
+
+    def is_busy(self) -> bool:
+        return not all(lane.done() for lane in self._running)
 
     def _compile(self, state: State, data: Tree, rows: Any) -> tuple[Any, int]:
         changed: list[bool] = []

@@ -1,6 +1,7 @@
 """Devices, and the placing of state and data on them."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, final
@@ -15,6 +16,7 @@ from dist_common import (
     Mode,
     Model,
     Rows,
+    ShardStore,
     Topology,
     Tree,
     check_same_layout,
@@ -68,6 +70,7 @@ class JaxTopology(Topology):
         self.num_replicas = distribution.num_model_replicas if distribution else 1
         self._distribution = distribution
         self._sharding = DataSharding(distribution)
+        self._shard_store: ShardStore | None = None
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[Callable[[], None]]:
@@ -83,6 +86,24 @@ class JaxTopology(Topology):
 
     def make_default(self) -> None:
         keras.distribution.set_distribution(self._distribution)
+
+    def device_names(self) -> tuple[str, ...]:
+        return tuple("CPU" if d.platform == "cpu" else d.device_kind for d in self.devices)
+
+    def peak_bytes(self) -> tuple[int, ...]:
+        stats = (device.memory_stats() for device in self.devices)
+        return tuple(found.get("peak_bytes_in_use", 0) for found in stats if found)
+
+    def share_of(self, variable: Any) -> float:
+        array = variable.value
+        return math.prod(array.sharding.shard_shape(array.shape)) / array.size if array.size else 1
+
+    def shard_store(self) -> ShardStore:
+        from ._shard_store import OrbaxStore  # Orbax takes a second to import.
+
+        mesh = self._distribution and self._distribution.device_mesh.backend_mesh
+        self._shard_store = self._shard_store or OrbaxStore(mesh)
+        return self._shard_store
 
     def spans_processes(self, variable: Any) -> bool:
         return not is_readable(variable.value)

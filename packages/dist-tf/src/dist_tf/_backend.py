@@ -3,13 +3,25 @@
 import contextlib
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, final
 
 import tensorflow as tf
-from dist_common import Backend, Cluster, Group, Hardware, Inventory, Layout, Request, Topology
+from dist_common import (
+    Backend,
+    Cluster,
+    Group,
+    Hardware,
+    Inventory,
+    Layout,
+    Request,
+    Topology,
+    installed_versions,
+    missing_support,
+)
 from dist_common.training import hook_once
 
-from . import _keras, _parity
+from . import _initial_values, _keras, _parity
 from ._parameter_servers import ServerTopology
 from ._topology import TfTopology
 from ._workers import Workers
@@ -124,6 +136,8 @@ class TfBackend(Backend):
                 f"The job has {group.size} processes, but a {type(strategy).__name__} spans only "
                 "one. Use dist.scope() or dist.get_strategy in its place, or run one process."
             )
+        if group.size > 1:
+            _initial_values.watch(strategy, group)
         self._topologies[strategy] = TfTopology(layout, devices, strategy, group)
         return self._topologies[strategy]
 
@@ -166,6 +180,11 @@ class TfBackend(Backend):
             return self._tpu_resolver
         return tf.config.list_logical_devices("GPU")
 
+    def trace(self, folder: Path) -> contextlib.AbstractContextManager[object]:
+        profile: contextlib.AbstractContextManager[object]
+        profile = tf.profiler.experimental.Profile(str(folder))
+        return profile
+
     def enable_xla(self) -> str:
         tf.config.optimizer.set_jit("autoclustering")
         return "XLA auto-clustering is on."
@@ -204,9 +223,6 @@ def _allocate_on_demand() -> None:
 def _gpu_obstacle(hardware: Hardware) -> str:
     if tf.config.list_physical_devices("GPU"):
         return "tf.config.set_visible_devices has hidden it. Remove that call"
-    install = 'Run `pip install "tensorflow[and-cuda]"`'
-    if not tf.test.is_built_with_cuda():
-        return f"this TensorFlow is built for the CPU only. {install}"
-    if hardware.cuda_version and hardware.cuda_version < (12, 0):
-        return f"driver {hardware.gpu_driver} is too old for CUDA 12. Update the NVIDIA driver"
-    return f"TensorFlow cannot load the CUDA libraries. {install}"
+    return missing_support("tensorflow", "gpu", hardware, installed_versions()) or (
+        'TensorFlow could not start it. Run `pip install --upgrade "tensorflow[and-cuda]"`'
+    )

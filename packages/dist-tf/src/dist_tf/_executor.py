@@ -1,5 +1,6 @@
 """Traces a step into TensorFlow functions: one batch, or a compiled loop over a block."""
 
+import concurrent.futures
 import contextlib
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -39,6 +40,7 @@ class TfExecutor(TunableExecutor):
         self._captured: list[tuple[Any, Any]] = []
         self._functions: dict[Hashable, Any] = {}
         self._traces: dict[Hashable, Any] = {}
+        self._has_run: set[Any] = set()
         self._checks: dict[Any, _checks.Check | None] = {}
         # Says how Keras's own function would generalise the shapes seen so far. That bounds
         # retracing, and Keras's per-output loss logs depend on it.
@@ -52,7 +54,7 @@ class TfExecutor(TunableExecutor):
     def build(self, batch: Tree) -> None:
         if not self._eager:
             self._stock_function(batch)
-        elif not _keras.overrides(self._model, f"{self._mode}_step"):
+        else:
             with self._topology.scope():
                 _keras.build(self._model, self._mode, batch)
 
@@ -70,6 +72,7 @@ class TfExecutor(TunableExecutor):
                 self._traces[variant] = self._step.trace(as_tensors(batch), specs, xla, part)
                 self._captured = [(v, _keras.tf_variable(v)) for v in variables_of(self._model)]
             self._functions[key] = self._traces[variant]
+            self.compilations += 1
         return self._functions[key]
 
     def _stock_function(self, batch: Tree) -> Any:
@@ -146,19 +149,29 @@ class TfExecutor(TunableExecutor):
         xla = recipe.xla
         if xla and not self._model.jit_compile:
             xla = self._keeps_checks(map_arrays(lambda a: a[None], batch), None, tf.constant(1))
-        return _keras.call(self._function(batch, xla, part), batch)
+        function = self._function(batch, xla, part)
+        if function not in self._has_run:  # It is compiled as it first runs.
+            self._has_run.add(function)
+            self.compilations += 1
+        return _keras.call(function, batch)
 
     def run_block(self, block: Block, recipe: Recipe) -> Any:
         arguments = as_tensors((block.data, block.rows, np.int32(block.count)))
         xla = recipe.xla and bool(self._model.jit_compile or self._keeps_checks(*arguments))
         key = signature(arguments), xla
-        if key not in self._functions:
+        if is_new := key not in self._functions:
             step = self._function(_loops.batch_at(0, *arguments[:2]), xla)
             compiled = xla and self._step.compiles_whole
             self._functions[key] = _loops.over_block(step, self._mode, compiled, arguments)
         self.sync()
         self._pending = _worker.submit(self._functions[key], *arguments)
+        if is_new:  # It is compiled as it first runs.
+            self.compilations += 1
+            concurrent.futures.wait([self._pending])
         return self._pending
+
+    def is_busy(self) -> bool:
+        return self._pending is not None and not self._pending.done()
 
     def fetch(self, result: Any) -> Tree:
         if isinstance(result, Future):

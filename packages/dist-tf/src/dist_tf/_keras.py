@@ -71,6 +71,9 @@ WORKER_HOOK_POINTS: dict[str, list[tuple[Any, str]]] = {
     "gradient": [(tf.GradientTape, "gradient")],
     "apply": HOOK_POINTS["apply"],
 }
+MAKE_VARIABLE = Variable, "_initialize"
+#: A method of a multi-worker strategy's `extended`.
+INITIAL_VALUE = "_get_variable_creator_initial_value"
 MAKE_SLOT = TFOptimizer, "add_variable_from_reference"
 make_slot_anywhere = BaseOptimizer.add_variable_from_reference
 TF_START = context.Context, "ensure_initialized"
@@ -83,7 +86,12 @@ def overrides(model: Model, method: str) -> bool:
 
 
 def build(model: Model, mode: Mode, batch: Tree) -> None:
-    """Creates the variables ahead of the trace, which would otherwise run twice on each replica."""
+    """Creates the variables ahead of the trace, which would otherwise run twice on each replica.
+
+    A step of the user's own may not call the model as Keras would, and builds as it goes.
+    """
+    if overrides(model, f"{mode}_step"):
+        return
     if mode != "predict":
         model._symbolic_build(data_batch=batch)
     elif not all(layer.built for layer in layers_of(model)):

@@ -76,7 +76,7 @@ class _Scheduler(Executor):
         self._topology = topology
         self._coordinator = coordinator
         self._uncounted: collections.deque[Any] = collections.deque()
-        self._built = _keras.overrides(model, f"{mode}_step")
+        self._built = False
         step = functools.partial(_worker_step.run, model, mode, topology.strategy)
         self._step = tf.function(lambda batch: step(batch), reduce_retracing=True, autograph=False)
 
@@ -93,6 +93,9 @@ class _Scheduler(Executor):
             with self._topology.scope():
                 _keras.build(self._model, self._mode, batch)
             self._built = True
+
+    def is_busy(self) -> bool:
+        return not self._coordinator.done()
 
     def stock_recipe(self) -> Recipe:
         return Recipe(fused=False, xla=False)

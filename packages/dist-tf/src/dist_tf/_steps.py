@@ -132,9 +132,8 @@ class DistributedStep(Step):
 
     def _prepare(self, batch: Tree, part: bool) -> Shared:
         if self._summed_losses is None:
-            if not _keras.overrides(self._model, self._name):
-                with self._strategy.scope():
-                    _keras.build(self._model, self._mode, batch)
+            with self._strategy.scope():
+                _keras.build(self._model, self._mode, batch)
             self._examine_losses(batch)
         seeds = _keras.global_seed_generator(self._strategy)
         # A trace holds its variables weakly, and the generator lets go of this one if it moves.

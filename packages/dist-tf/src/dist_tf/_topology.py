@@ -14,6 +14,7 @@ from dist_common.training import map_arrays, optimizers_of, variables_of
 
 from . import _keras
 from ._executor import TfExecutor
+from ._initial_values import made_by_each_rank
 from ._steps import DistributedStep, LocalStep
 
 
@@ -36,7 +37,7 @@ class TfTopology(Topology):
     def scope(self) -> Iterator[Callable[[], None]]:
         # TensorFlow keeps open scopes on the default graph, which `clear_session` replaces.
         restore = _keras.default_graph_restorer()
-        with self.strategy.scope() if self.strategy else self._device():
+        with self.strategy.scope() if self.strategy else self._device(), made_by_each_rank():
             try:
                 yield restore
             finally:
@@ -47,6 +48,14 @@ class TfTopology(Topology):
 
     def make_default(self) -> None:
         """TensorFlow's scopes must nest, so variables are made anywhere and moved on first use."""
+
+    def device_names(self) -> tuple[str, ...]:
+        gpus = detect().hardware.gpus if self.layout.device_type == "gpu" else ()
+        return (gpus[0].name if gpus else self.layout.device_type.upper(),) * len(self.devices)
+
+    def peak_bytes(self) -> tuple[int, ...]:
+        gpus = (device for device in self.devices if "GPU" in device)
+        return tuple(tf.config.experimental.get_memory_info(gpu)["peak"] for gpu in gpus)
 
     def assign(self, variable: Any, value: Any) -> None:
         _keras.assign_total(variable, value, is_chief=not self.group.rank)

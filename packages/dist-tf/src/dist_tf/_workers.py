@@ -6,13 +6,18 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from dist_common import Cluster, Group, Hardware, Layout, Request, check_same_layout, own_gpus
-from dist_common.cluster import Address, free_ports, from_tasks, meet, meet_through
+from dist_common.cluster import (
+    FRAMEWORK_GRACE_SECONDS,
+    Address,
+    check_not_started,
+    free_ports,
+    from_tasks,
+    meet,
+    meet_through,
+)
 
 from . import _keras
 from ._loopback import kept_on_loopback
-
-# TensorFlow's own watch is a backstop: it must not speak before the group, which names the rank.
-_GRACE_SECONDS = 60
 
 
 def resolver_for(cluster: Cluster) -> Any:
@@ -34,12 +39,7 @@ class Workers:
 
     @classmethod
     def meet(cls, cluster: Cluster, request: Request, hardware: Hardware) -> "Workers":
-        if _keras.tf_has_started():
-            raise RuntimeError(
-                f"{cluster.launcher} started {cluster.world_size} processes, but TensorFlow is "
-                "already running alone in this one. Open dist.scope() before making any tensor, "
-                "dataset or model, or start the script with `keras-dist launch`."
-            )
+        check_not_started(cluster, "TensorFlow", _keras.tf_has_started())
         assert cluster.coordinator is not None
         group = meet(cluster, request.timeout)
         if request.device != "cpu" and (mine := own_gpus(group, hardware)):
@@ -52,7 +52,7 @@ class Workers:
             cluster = Cluster(cluster.launcher, group.rank, group.size, tasks[0], jobs, task)
         sizes = {job: len(tasks) for job, tasks in cluster.jobs}
         leader = f"/job:{'chief' if 'chief' in sizes else 'worker'}/replica:0/task:0"
-        _keras.configure_coordination(leader, sizes, request.timeout + _GRACE_SECONDS)
+        _keras.configure_coordination(leader, sizes, request.timeout + FRAMEWORK_GRACE_SECONDS)
         return cls(group, cluster)
 
     @classmethod

@@ -51,7 +51,8 @@ class Group:
         self._own_error: BaseException | None = None
         self._settled = threading.Event()
         self._ending = threading.Lock()
-        self._guarded = False
+        #: Inside `together`, where every rank is known to make the same calls.
+        self.is_together = False
         for link in links:
             link.listen(self._on_message, self._on_loss)
 
@@ -138,10 +139,10 @@ class Group:
 
         Otherwise the others may be waiting in a collective for good, and the job is ended.
         """
-        if self._guarded or not self._links:
+        if self.is_together or not self._links:
             yield
             return
-        self._guarded = True
+        self.is_together = True
         try:
             yield
         except BaseException as error:
@@ -152,7 +153,7 @@ class Group:
             self._own_error = None
             raise
         finally:
-            self._guarded = False
+            self.is_together = False
 
     def _report(self, cause: str) -> None:
         if self.rank:

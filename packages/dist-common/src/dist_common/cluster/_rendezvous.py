@@ -22,10 +22,21 @@ from ._cluster import Address, Cluster
 from ._group import Group
 from ._link import Link
 
+#: A framework's own watch is a backstop: it must not speak before the group, which names the rank.
+FRAMEWORK_GRACE_SECONDS = 60
 _HELLO_SECONDS = 5.0
 _HELLO_BYTES = 1024
 _RETRY_SECONDS = 0.05
 _PATIENCE_SECONDS = 20.0
+
+
+def check_not_started(cluster: Cluster, framework: str, has_started: bool) -> None:
+    if has_started:
+        raise RuntimeError(
+            f"{cluster.launcher} started {cluster.world_size} processes, but {framework} is "
+            "already running alone in this one. Open dist.scope() before making any tensor, "
+            "dataset or model, or start the script with `keras-dist launch`."
+        )
 
 
 def meet(cluster: Cluster, timeout: float) -> Group:

@@ -18,7 +18,7 @@ def read(environ: Environ) -> Cluster | None:
 
 def from_config(source: str, config: Any) -> Cluster:
     try:
-        jobs, task = dict(config["cluster"]), config["task"]
+        jobs, task = {**config["cluster"]}, config["task"]
         return from_tasks(source, jobs, task["type"], task.get("index", 0))
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(

@@ -1,14 +1,28 @@
 """The part of dist-common that needs Keras: the one seam and the one loop."""
 
-from ._binding import bind, install, runs_in_our_loop
-from ._keras import hook, hook_once, layers_of
+from ._binding import bind, install, runs_in_our_loop, runtime_for
+from ._keras import (
+    BACKEND_RANDOM,
+    FILE_FUNCTIONS,
+    Trainer,
+    hook,
+    hook_once,
+    layers_of,
+    pythonify_logs,
+)
 from ._policy import policy_scope, set_policy
-from ._state import optimizers_of, variables_of, with_inner
-from ._trees import arrays_in, map_arrays, row_count, signature
+from ._sampling import first_batches
+from ._state import optimizers_of, state_bytes, variables_of, with_inner
+from ._trees import arrays_in, first_array, map_arrays, row_count, signature
 
 __all__ = [
+    "BACKEND_RANDOM",
+    "FILE_FUNCTIONS",
+    "Trainer",
     "arrays_in",
     "bind",
+    "first_array",
+    "first_batches",
     "hook",
     "hook_once",
     "install",
@@ -16,10 +30,13 @@ __all__ = [
     "map_arrays",
     "optimizers_of",
     "policy_scope",
+    "pythonify_logs",
     "row_count",
     "runs_in_our_loop",
+    "runtime_for",
     "set_policy",
     "signature",
+    "state_bytes",
     "variables_of",
     "with_inner",
 ]

@@ -14,6 +14,7 @@ from .._process import Process
 from .._runtime import Runtime
 from . import _keras, _loop, _writers
 from ._bound import Bound
+from ._marks import lift_marks_for_overrides, with_marks_back
 from ._policy import is_mixed, keep_outputs_in_float32, needs_float32
 
 _METHODS = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
@@ -49,6 +50,13 @@ def bind(model: Model, runtime: Runtime) -> None:
     runtime.topology.place(model)
 
 
+def runtime_for(model: Model) -> Runtime:
+    """Under the launcher, where every model binds."""
+    bound = _binding(model)
+    assert bound is not None
+    return bound.runtime
+
+
 def runs_in_our_loop(model: Model) -> bool:
     return _ATTRIBUTE in vars(model) and not _keras.overrides_step_function(model)
 
@@ -57,6 +65,7 @@ def _bind(model: Model, runtime: Runtime) -> Bound:
     bound: Bound | None = vars(model).get(_ATTRIBUTE)
     if bound is None:
         bound = model.__dict__[_ATTRIBUTE] = Bound(model, runtime)
+        lift_marks_for_overrides(model)
     elif bound.runtime is not runtime:
         bound.move_to(runtime)
     return bound
@@ -147,5 +156,6 @@ def _dispatch(
         with bound.runtime.topology.scope():
             bound.runtime.topology.place(model)
             return run_stock()
+    args, kwargs = with_marks_back(model, stock.__name__, args, kwargs)
     with bound.runtime.topology.group.together():
         return ours(bound, *args, **kwargs)

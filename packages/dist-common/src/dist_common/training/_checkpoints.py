@@ -5,40 +5,35 @@ import dataclasses
 import signal
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal, TypeVar, cast, final
+from typing import Any, Literal, final
 
-import numpy as np
-
-from .._checkpoint_files import CheckpointFiles, encode
+from .._checkpoint_files import encode
 from .._contract import Recipe, Tree
 from .._log import logger
+from .._meter import meter
 from ..cluster import PREEMPTED
 from . import _keras
 from ._bound import Bound
 from ._callback_state import restore_states, states_of
+from ._checkpoint_store import CheckpointStore
 from ._feed import Feed
 from ._identity import check_same, identity_of
 from ._runner import Pauses
 from ._signals import handling
 from ._state import variables_of
 
-T = TypeVar("T")
 Phase = Literal["training", "validating", "finished"]
 
 # The time between saves is at least this many times what the last one took.
 _SPACING = 60
 # Per folder, where each of this process's finished `fit` calls ended.
 _finished: defaultdict[Path, list[str]] = defaultdict(list)
-_writer = ThreadPoolExecutor(1, thread_name_prefix="keras-dist-checkpoint")
 
 
 @final
 class Checkpoints(Pauses):
-    """Only the chief touches the folder; the other ranks are sent what they need."""
-
     def __init__(self, bound: Bound, feed: Feed, callbacks: Any, **arguments: Any) -> None:
         plan = bound.runtime.plan
         assert plan.checkpoint_dir is not None
@@ -48,29 +43,14 @@ class Checkpoints(Pauses):
         earlier = _finished[self._folder]
         self._identity = identity_of(bound.model, feed, **arguments)
         self._identity["end of the fit before"] = earlier[-1] if earlier else None
-        self._files = CheckpointFiles(self._folder, len(earlier))
-        self._saved = self._on_chief(self._files.open)
+        self._store = CheckpointStore(self._folder, len(earlier), self._topology)
+        self._saved = self._store.newest()
         if self._saved:
             check_same(self._saved["identity"], self._identity, self._folder)
             self._identity = self._saved["identity"] | self._identity
         self._epoch = -1
         self._sample: Tree = None
         self._terminated = False
-        self._writing: Future[None] | None = None
-        self._due = time.monotonic() + self._interval
-
-    def _on_chief(self, work: Callable[[], T]) -> T:
-        """Its result, or its error, on every rank."""
-        result = error = None
-        if self._bound.runtime.is_chief:
-            try:
-                result = work()
-            except (OSError, RuntimeError) as raised:
-                error = raised
-        result, error = self._topology.group.broadcast((result, error), "a checkpoint")
-        if error:
-            raise error
-        return cast(T, result)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -81,7 +61,7 @@ class Checkpoints(Pauses):
                 yield
             finally:
                 self._bound.interrupted = lambda: False
-                self._wait_for_writer()
+                self._store.wait()
         if self._terminated:  # It came after the last save.
             signal.raise_signal(signal.SIGTERM)
 
@@ -148,8 +128,10 @@ class Checkpoints(Pauses):
         self._bound.model.stop_training = saved["stopped"]
 
     def wanted(self) -> bool:
-        due = self._bound.runtime.is_chief and time.monotonic() >= self._due
-        return self._terminated or due
+        if self._terminated or self._topology.group.rank or not (latest := self._store.latest):
+            return self._terminated
+        saved_at, seconds = latest
+        return time.monotonic() >= saved_at + max(self._interval, _SPACING * seconds)
 
     def pause(self, steps_done: int, logs: Any) -> None:
         self._save("training", steps_done, logs)
@@ -172,17 +154,11 @@ class Checkpoints(Pauses):
         return agreed
 
     def _save(self, phase: Phase, step: int, logs: Any) -> None:
-        ending = self._agree_on_termination()
-        self._wait_for_writer()
-        started, model, is_chief = time.monotonic(), self._bound.model, self._bound.runtime.is_chief
-        # Reading may be a collective, so every rank reads, but only the chief keeps the values.
-        values = [
-            value if is_chief else None
-            for value in (np.asarray(v.numpy()) for v in variables_of(model))
-        ]
-        if is_chief:
+        ending, model = self._agree_on_termination(), self._bound.model
+
+        def describe() -> dict[str, Any]:
             recipes = {mode: self._bound.runner(mode).recipe for mode in ("train", "test")}
-            content = {
+            return {
                 "identity": self._identity,
                 "phase": phase,
                 "epoch": self._epoch,
@@ -191,33 +167,17 @@ class Checkpoints(Pauses):
                 "logs": _keras.pythonify_logs(logs),
                 "topology": str(self._bound.runtime),
                 "recipes": {mode: r and dataclasses.asdict(r) for mode, r in recipes.items()},
-                "variables": values,
                 "global_seed": _keras.global_seed_state(),
                 "callbacks": states_of(self._callbacks),
             }
-            self._due = float("inf")
-            self._writing = _writer.submit(self._write, content, started)
+
+        with meter().doing("saving"):
+            self._store.save(variables_of(model), describe)
         if ending:
-            self._wait_for_writer()
+            self._store.wait()
             self._say(f"Stopped by SIGTERM in epoch {self._epoch + 1}. Run again to continue.")
             self._topology.group.barrier("a checkpoint")
             raise SystemExit(PREEMPTED)
-
-    def _write(self, content: dict[str, Any], started: float) -> None:
-        try:
-            self._files.write(content)
-        except OSError as error:
-            logger.error(
-                "Could not save to %s (%s); earlier checkpoints stand.", self._folder, error
-            )
-        finally:
-            now = time.monotonic()
-            self._due = now + max(self._interval, _SPACING * (now - started))
-
-    def _wait_for_writer(self) -> None:
-        writing, self._writing = self._writing, None
-        if writing:
-            writing.result()
 
     def _say(self, message: str) -> None:
         if self._bound.runtime.is_chief:

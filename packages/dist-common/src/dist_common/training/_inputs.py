@@ -6,7 +6,7 @@ import keras
 import numpy as np
 
 from .._contract import Topology, Tree
-from .._per_process import is_marked, unmarked
+from .._per_process import PerProcess, is_marked, unmarked
 from ..cluster import Group
 from . import _keras
 from ._array_feed import ArrayFeed
@@ -15,15 +15,26 @@ from ._per_process_feed import PerProcessFeed, join_parts
 from ._stream_feed import StreamFeed
 from ._trees import arrays_in, map_arrays, row_count
 
+#: `x`, `y` and `sample_weight`, any of which may be marked as `PerProcess`.
+Data = tuple[Any, Any, Any]
 _DEFAULT_BATCH_SIZE = 32
 
 
-def open_feed(topology: Topology, passes: int, per_process: bool, **arguments: Any) -> Feed:
-    """Takes the arguments of Keras's `EpochIterator`."""
+def split_validation(data: Data, share: float) -> tuple[Data, Any]:
+    """Each process splits its own part, if that is what it has."""
+    (x, y, sample_weight), validation = _keras.split_validation(unmarked(data), share)
+    if is_marked(data):
+        return (PerProcess(x), y, sample_weight), PerProcess(validation)
+    return (x, y, sample_weight), validation
+
+
+def open_feed(topology: Topology, passes: int, data: Data, **arguments: Any) -> Feed:
+    """Takes the other arguments of Keras's `EpochIterator`."""
+    arguments |= zip(("x", "y", "sample_weight"), map(unmarked, data), strict=True)
     group, batch_size = topology.group, arguments["batch_size"]
     if batch_size is not None and batch_size < 0:
         raise ValueError(f"batch_size={batch_size} is negative. Pass a positive number of rows.")
-    if per_process and group.size > 1:
+    if is_marked(data) and group.size > 1:
         if _keras.takes_arrays(arguments["x"]) and (batch_size or not arguments["steps_per_epoch"]):
             arguments["batch_size"] = _own_rows(batch_size or _DEFAULT_BATCH_SIZE, group)
         feed = PerProcessFeed(_keras.Epochs(**arguments), passes, topology)

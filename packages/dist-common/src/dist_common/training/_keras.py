@@ -11,6 +11,7 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras.src import backend
 from keras.src.backend.common import global_state
 from keras.src.models.model import Trainer
 from keras.src.random import seed_generator
@@ -39,6 +40,17 @@ SAVE_FUNCTIONS = [
     (keras.saving, "save_weights"),
     (keras.models, "save_model"),
 ]
+#: All that take a `filepath`.
+FILE_FUNCTIONS = [
+    *SAVE_FUNCTIONS,
+    (saving_api, "load_model"),
+    (saving_api, "load_weights"),
+    (keras.saving, "load_model"),
+    (keras.saving, "load_weights"),
+    (keras.models, "load_model"),
+]
+#: Where every one of Keras's random draws ends up.
+BACKEND_RANDOM = backend.random
 BACKUP = keras.callbacks.BackupAndRestore, "_save_model"
 MAKE_FOLDERS = file_utils, "makedirs"
 #: What Keras's own callbacks carry from one epoch or batch to the next.

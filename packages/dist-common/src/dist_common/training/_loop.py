@@ -4,22 +4,37 @@ The signatures, the order of callbacks and the results are those of Keras's own 
 """
 
 import contextlib
+import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import keras
 
 from .._contract import Mode, Tree
+from .._log import logger
+from .._meter import measured, meter
 from .._per_process import PerProcess, is_marked, unmarked
+from .._report import Report
 from . import _keras
 from ._bound import Bound
 from ._checkpoints import Checkpoints
 from ._feed import Feed
-from ._inputs import open_feed
+from ._inputs import open_feed, split_validation
 from ._observers import runs_user_code
 from ._writers import for_this_rank
 
 
+def _measured(call: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(call)
+    def run(bound: Bound, *args: Any, **kwargs: Any) -> Any:
+        with measured(bound.runtime.tally):
+            return call(bound, *args, **kwargs)
+
+    return run
+
+
+@_measured
 def fit(
     bound: Bound,
     x: Any = None,
@@ -45,12 +60,8 @@ def fit(
         warnings.warn(f"Limiting epochs to {limit}", stacklevel=2)
         epochs = limit
     if validation_split and validation_data is None:
-        marked = is_marked((x, y, sample_weight))
-        (x, y, sample_weight), validation_data = _keras.split_validation(
-            unmarked((x, y, sample_weight)), validation_split
-        )
-        if marked:
-            x, validation_data = PerProcess(x), PerProcess(validation_data)
+        data = x, y, sample_weight
+        (x, y, sample_weight), validation_data = split_validation(data, validation_split)
     passes = max(1, epochs - initial_epoch)
     feed = _feed(
         bound, x, y, sample_weight, batch_size, steps_per_epoch, passes, shuffle, class_weight
@@ -104,6 +115,10 @@ def fit(
         model.optimizer.finalize_variable_values(model.trainable_weights)
     callbacks.on_train_end(logs=logs)
     group.barrier("the end of fit")  # What the chief's callbacks wrote is there for all to read.
+    if verbose and not group.rank:
+        meter().charge("other")
+        report = Report.of(meter().tally, bound.runtime.backend, bound.runtime.topology)
+        logger.info("%s.fit\n%s", model.name, report)
     return model.history
 
 
@@ -146,6 +161,7 @@ class _Validation:
         return {f"val_{name}": value for name, value in logs.items()}
 
 
+@_measured
 def evaluate(
     bound: Bound,
     x: Any = None,
@@ -175,6 +191,7 @@ def evaluate(
     return logs if return_dict else _keras.in_metrics_order(model, logs)
 
 
+@_measured
 def predict(
     bound: Bound,
     x: Any,
@@ -238,10 +255,7 @@ def _feed(
     return open_feed(
         bound.runtime.topology,
         passes,
-        is_marked((x, y, sample_weight)),
-        x=unmarked(x),
-        y=unmarked(y),
-        sample_weight=unmarked(sample_weight),
+        (x, y, sample_weight),
         batch_size=batch_size,
         steps_per_epoch=steps,
         shuffle=shuffle,
@@ -254,7 +268,9 @@ def _begin(
     bound: Bound, mode: Mode, feed: Feed, callbacks: Any, verbose: int | str, epochs: int = 1
 ) -> Any:
     """Readies the model and the input, and returns the callback list."""
-    bound.runner(mode).begin(feed.peek, check_state=mode == "train")
+    runner = bound.runner(mode)
+    with meter().doing("other" if runner.has_begun else "compiling"):
+        runner.begin(feed.peek, check_state=mode == "train")
     rank = bound.runtime.rank
     if mode != "predict":
         feed.epochs.reset()

@@ -13,6 +13,7 @@ from typing import Any, final
 import numpy as np
 
 from .._contract import Block, Mode, Model, Part, Recipe, Tree, TunableExecutor
+from .._meter import meter
 from .._runtime import Runtime
 from ._array_feed import ArrayFeed
 from ._feed import BlockFeed, Feed, Round, no_data
@@ -20,9 +21,10 @@ from ._inputs import one_batch
 from ._memory import advice, is_out_of_memory
 from ._observers import watches_batches
 from ._policy import is_mixed
+from ._profile import Profile
 from ._signals import InterruptGuard
 from ._state import agree_on_state
-from ._trees import map_arrays, row_count, signature
+from ._trees import first_array, map_arrays, row_count, signature
 from ._tuner import Choice, Tuner
 
 # Long enough to hide a dispatch, short enough for the progress bar and for Ctrl-C.
@@ -76,7 +78,8 @@ class Runner:
         self._group = runtime.topology.group
         self._runtime = runtime
         self._guard = InterruptGuard()
-        self._begun = False
+        self._profile = Profile(runtime, mode)
+        self.has_begun = False
         #: The latest that was chosen.
         self.recipe: Recipe | None = None
         self._pinned: Recipe | None = None
@@ -91,9 +94,9 @@ class Runner:
     def begin(self, peek: Callable[[], Tree], check_state: bool = False) -> None:
         self._group.barrier(f"a call of the {self._mode} step")
         self.executor.begin(peek)
-        if check_state or not self._begun:
+        if check_state or not self.has_begun:
             agree_on_state(self._model, self._topology)
-        self._begun = True
+        self.has_begun = True
 
     def pin(self, recipe: Recipe | None) -> None:
         """The next choice is the one that an interrupted run made."""
@@ -101,7 +104,8 @@ class Runner:
 
     def ready(self, feed: Feed, first_batch: Tree, callbacks: Any) -> None:
         """Does what precedes the first step: makes the variables and chooses the recipe."""
-        self.executor.build(first_batch.batch if isinstance(first_batch, Part) else first_batch)
+        with meter().doing("compiling"):
+            self.executor.build(_own_rows(first_batch))
         self._choose(feed, first_batch, self._is_watched(callbacks))
 
     def _is_watched(self, callbacks: Any) -> bool:
@@ -110,7 +114,8 @@ class Runner:
     def _choose(self, feed: Feed, sample: Tree, watched: bool) -> Choice:
         choice = Choice(self.executor.stock_recipe(), capacity=1)
         if self._tuner and isinstance(feed, BlockFeed):
-            choice = self._tuner.choose(feed, sample, watched, self._pinned)
+            with meter().doing("compiling"):  # The trials say that they are tuning.
+                choice = self._tuner.choose(feed, sample, watched, self._pinned)
         self.recipe, self._pinned = choice.recipe, None
         progress = self._progress.setdefault(feed, _Progress())
         progress.choice = choice
@@ -163,16 +168,24 @@ class Runner:
                 logs = {"outputs": self._join(parts)} if results.watched else None
             else:
                 logs = progress.logs = self._fetch(results[-1][0])
-            getattr(callbacks, f"on_{self._mode}_batch_end")(last_step, logs)
+            self._tell(callbacks, "end", last_step, logs)
 
+        batch_size = getattr(feed.epochs.data_adapter, "batch_size", None)
         try:
-            with self._running(getattr(feed.epochs.data_adapter, "batch_size", None)):
+            with meter().doing("running", self._mode), self._running(batch_size):
                 self._run_rounds(feed, callbacks, report, pauses, halt)
         finally:
+            self._profile.stop()
             feed.epochs.abandon()
         if progress.choice is None:
             raise no_data()
+        meter().tally.choices[self._mode] = str(progress.choice.recipe)
         return feed.in_row_order(self._join(outputs)) if self._mode == "predict" else progress.logs
+
+    def _tell(self, callbacks: Any, moment: str, *arguments: Any) -> None:
+        (clock := meter()).charge("running")
+        getattr(callbacks, f"on_{self._mode}_batch_{moment}")(*arguments)
+        clock.charge("other")
 
     def _run_rounds(
         self,
@@ -193,13 +206,15 @@ class Runner:
         for group in groups:
             started = time.perf_counter()
             if watched:
-                getattr(callbacks, f"on_{self._mode}_batch_begin")(group[0])
+                self._tell(callbacks, "begin", group[0])
             more = 0 if watched or stopped else progress.pace - 1
             if steps := feed.epochs.num_batches:
                 # Asking past the last group would end a PyDataset's epoch ahead of its steps.
                 more = min(more, (steps - group[0] - 1) // group_size)
             round_ = Round(itertools.chain([group], itertools.islice(groups, more)))
+            self._profile.before_round()
             if results := self._dispatch(feed, iter(round_), watched):
+                self._profile.after_round(round_.executions * group_size, self._topology.wait)
                 if waiting:
                     report(*waiting)
                 waiting = round_.last_step, results
@@ -227,9 +242,11 @@ class Runner:
             report(*waiting)
 
     def _dispatch(self, feed: Feed, items: Iterator[Any], watched: bool) -> "_Results":
-        results, choice = _Results(watched), self._progress[feed].choice
+        results, choice, clock = _Results(watched), self._progress[feed].choice, meter()
+        clock.charge("running")
         if choice is None:
             first = list(itertools.islice(items, 1))
+            clock.charge("input")
             if not first:
                 return results
             choice = self._choose(feed, feed.batch(first[0]), watched)
@@ -240,6 +257,9 @@ class Runner:
         if isinstance(feed, BlockFeed) and choice.recipe.fused:
             work_items = feed.pack(items, choice.capacity)
         for work in work_items:
+            # Reading is free while it is hidden behind a step.
+            clock.charge("running" if executor.is_busy() else "input")
+            compilations = executor.compilations
             with self._guard:
                 if isinstance(work, Block) and isinstance(executor, TunableExecutor):
                     results.append((executor.run_block(work, choice.recipe), work.count))
@@ -248,7 +268,18 @@ class Runner:
                     timed = choice.shapes is not None and signature(work) == choice.shapes
                     recipe = choice.recipe if timed else unusual
                     results.append((executor.run_batch(work, recipe), None))
+            if self._mode == "train":
+                clock.tally.examples += self._examples_in(work)
+            clock.charge("running" if executor.compilations == compilations else "compiling")
         return results
+
+    def _examples_in(self, work: Block | Part | Tree) -> int:
+        if isinstance(work, Block):
+            batches = first_array(work.data) if work.rows is None else work.rows
+            return work.count * int(batches.shape[1])
+        shape = first_array(_own_rows(work)).shape
+        rows = int(shape[0]) if len(shape) else 1
+        return rows * self._group.size if isinstance(work, Part) else rows
 
     def agree_to_stop(self) -> bool:
         return self._agree(halt=False, pause=False, pace=0)[0]
@@ -278,6 +309,10 @@ class _Results(list[tuple[Any, int | None]]):
 
     def __init__(self, watched: bool) -> None:
         self.watched = watched
+
+
+def _own_rows(batch: Tree | Part) -> Tree:
+    return batch.batch if isinstance(batch, Part) else batch
 
 
 def _unstack(stack: np.ndarray[Any, Any], count: int) -> np.ndarray[Any, Any]:

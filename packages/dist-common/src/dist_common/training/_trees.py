@@ -34,6 +34,16 @@ def row_count(batch: Tree) -> int | None:
     return int(only[0]) if len(counts) == 1 and (only := counts.pop()) else None
 
 
+def first_array(tree: Tree) -> Any:
+    """Found without walking the rest, since this runs for every step."""
+    if not isinstance(tree, tuple | list | dict):
+        return tree
+    for part in tree.values() if isinstance(tree, dict) else tree:
+        if (found := first_array(part)) is not None:
+            return found
+    return None
+
+
 def is_dense(batch: Tree) -> bool:
     """Whether every array is plain numbers: not sparse, ragged or text."""
     return all(

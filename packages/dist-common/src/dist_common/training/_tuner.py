@@ -4,6 +4,7 @@ Recipes may differ in rounding, and timings differ between runs. A seeded script
 the same, because each verdict is stored and the next run reads it instead of timing again.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -18,6 +19,7 @@ import keras
 from .. import _verdicts
 from .._contract import Executor, Mode, Model, Recipe, Tree, TunableExecutor
 from .._log import logger
+from .._meter import meter
 from .._runtime import Runtime
 from . import _keras
 from ._feed import BlockFeed
@@ -35,6 +37,7 @@ _DISPATCH_SECONDS = {"jax": 1e-4, "tensorflow": 4e-4}
 # A rehearsal keeps a copy of the state. Steps on a larger one dwarf any dispatch cost.
 _MAX_REHEARSAL_BYTES = 1 << 30
 _BUDGET_SHARE = 0.05
+_XLA_COMPILES_SLOWER = 2
 _BURST_SECONDS = 0.02
 _BURSTS = 3
 # A candidate has to win by more than the noise, and is dropped at once when far behind.
@@ -69,6 +72,7 @@ class Tuner:
         self._allows = allows
         self._label = f"{model.name}.{mode}_step"
         self._steps_asked = 0
+        self._asked_at = 0.0
         self._recipes: dict[object, list[Recipe]] = {}
         self._verdicts: dict[object, tuple[int, _verdicts.Verdict]] = {}
 
@@ -80,6 +84,7 @@ class Tuner:
         return list(filter(self._allows, [self._executor.stock_recipe(), *self._recipes[key]]))
 
     def choose(self, feed: BlockFeed, sample: Tree, watched: bool, pinned: Recipe | None) -> Choice:
+        self._asked_at = time.perf_counter()
         stock = self._executor.stock_recipe()
         allowed = self._allowed(sample)
         self._steps_asked += feed.expected_steps
@@ -174,15 +179,18 @@ class Tuner:
 
             return _Trial(self._executor, self._clock, run, capacity)
 
-        with self._executor.rehearsal(sample):
+        with contextlib.ExitStack() as trials, self._executor.rehearsal(sample):
             leader = trial(candidates[0])
-            compiling = leader.warm_up()
+            leader.warm_up()
+            compiling = self._chiefs(lambda: time.perf_counter() - self._asked_at)
+            trials.enter_context(meter().doing("tuning"))
             stock = best = leader.seconds_per_step(1)
             winner, complete, spent, settled = 0, True, 0.0, False
             for index, recipe in enumerate(candidates[1:], 1):
                 share = max(_BUDGET_SHARE, recipe.promise)
                 hope = max(share * best, min(best / 2, _DISPATCH_SECONDS[self._runtime.backend]))
-                if spent + compiling + 2 * _BURSTS * best > hope * self._steps_asked:
+                cost = compiling * (_XLA_COMPILES_SLOWER if recipe.xla > candidates[0].xla else 1)
+                if spent + cost + 2 * _BURSTS * best > hope * self._steps_asked:
                     complete = False
                     continue
                 started = self._clock()

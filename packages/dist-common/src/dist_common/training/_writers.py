@@ -11,6 +11,7 @@ from typing import Any
 import keras
 
 from .._contract import Model
+from .._meter import meter
 from .._runtime import Runtime
 from .._scratch import scratch_folder
 from . import _keras
@@ -42,7 +43,7 @@ def _save(
 
     def write(target: str) -> None:
         # Keras makes a throw-away optimizer while saving.
-        with topology.outside_scope():
+        with topology.outside_scope(), meter().doing("saving"):
             stock(model, target, *args, **kwargs)
 
     def write_whole() -> str:

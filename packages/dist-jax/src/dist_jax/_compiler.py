@@ -1,4 +1,4 @@
-"""Lets a second run skip XLA's compiler, through JAX's persistent cache."""
+"""XLA's compiler: JAX's persistent cache lets a second run skip it, and its uses are counted."""
 
 import contextlib
 import functools
@@ -24,3 +24,14 @@ def enable_compile_cache() -> None:
         jax.config.update("jax_compilation_cache_max_size", _MAX_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", _MIN_COMPILE_SECONDS)
         compilation_cache.reset_cache()
+
+
+class _Compilations:
+    count = 0
+
+    def __call__(self, event: str, duration_secs: float, **details: str | int) -> None:
+        self.count += event == "/jax/core/compile/backend_compile_duration"
+
+
+compilations = _Compilations()
+jax.monitoring.register_event_duration_secs_listener(compilations)

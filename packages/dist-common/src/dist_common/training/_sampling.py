@@ -1,0 +1,35 @@
+"""The first global batches that a call of `fit` would train on."""
+
+import copy
+import itertools
+from typing import Any
+
+from .._contract import Model, Part, Tree
+from . import _keras
+from ._binding import runtime_for
+from ._feed import no_data
+from ._inputs import open_feed, split_validation
+from ._per_process_feed import join_parts
+from ._trees import map_arrays
+
+
+def first_batches(model: Model, count: int, fit_arguments: dict[str, Any]) -> list[Tree]:
+    """If an epoch of arrays ends with a short batch, the last one here is as short."""
+    topology, given = runtime_for(model).topology, fit_arguments.get
+    data = given("x"), given("y"), given("sample_weight")
+    if given("validation_split") and given("validation_data") is None:
+        data = split_validation(data, fit_arguments["validation_split"])[0]
+    options = {name: given(name) for name in ("batch_size", "steps_per_epoch", "class_weight")}
+    feed = open_feed(topology, 1, data, shuffle=given("shuffle", True), **options)
+    # A generator may reuse its buffers.
+    batches = [copy.deepcopy(feed.batch(i)) for i in itertools.islice(feed.epochs.open(), count)]
+    if not batches:
+        raise no_data()
+    for index, batch in enumerate(batches):
+        if isinstance(batch, Part):
+            batches[index] = join_parts(topology.group.gather(batch.batch, "a batch"))
+    adapter = feed.epochs.data_adapter
+    if len(batches) > 1 and (rows := _keras.array_rows(adapter)):
+        short = rows % adapter.batch_size or None
+        batches[-1] = map_arrays(lambda array: array[:short], batches[-1])
+    return batches

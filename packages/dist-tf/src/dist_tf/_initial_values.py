@@ -1,0 +1,50 @@
+"""Where a new variable's value comes from, in a job of several processes.
+
+TensorFlow sends the chief's to all, so a rank that built a model by itself would wait for good.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from dist_common import Group
+from dist_common.training import hook
+
+from . import _keras
+
+_in_our_scope = ContextVar("in_our_scope", default=False)
+_for_keras = ContextVar("for_keras", default=False)
+
+
+@contextlib.contextmanager
+def _set(flag: ContextVar[bool]) -> Iterator[None]:
+    token = flag.set(True)
+    try:
+        yield
+    finally:
+        flag.reset(token)
+
+
+#: Inside, each rank gives Keras's variables its own values. They are agreed on before a step.
+made_by_each_rank = functools.partial(_set, _in_our_scope)
+
+
+def watch(strategy: Any, group: Group) -> None:
+    def initial_value(stock: Callable[..., Any], replica_id: int, **options: Any) -> Any:
+        if not replica_id:
+            if _in_our_scope.get() and _for_keras.get() and not group.is_together:
+                return options["initial_value"]
+            group.barrier("the making of a variable")  # Names a rank that is elsewhere.
+        return stock(replica_id=replica_id, **options)
+
+    hook(strategy.extended, _keras.INITIAL_VALUE, initial_value)
+
+
+def _initialize(stock: Callable[..., None], variable: Any, value: Any) -> None:
+    with _set(_for_keras):
+        stock(variable, value)
+
+
+hook(*_keras.MAKE_VARIABLE, _initialize)
