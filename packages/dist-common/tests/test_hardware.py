@@ -53,6 +53,13 @@ def test_detection_is_offline_frozen_and_starts_no_framework(monkeypatch):
         facts.hardware.cpu_cores = 0
 
 
+@pytest.mark.usefixtures("_four_gpus")
+def test_a_bad_entry_that_hides_later_gpus_is_named(tmp_path):
+    assert detect_hardware({"CUDA_VISIBLE_DEVICES": "0, 2"}, tmp_path).gpu_problem is None
+    problem = detect_hardware({"CUDA_VISIBLE_DEVICES": "0,7,1"}, tmp_path).gpu_problem
+    assert "read only up to '7'" in problem
+
+
 def test_a_plain_machine(tmp_path):
     add_card(tmp_path, "04.0", "0x1ae0", "0x0042")  # Google's network card.
     hardware = detect_hardware({}, tmp_path)

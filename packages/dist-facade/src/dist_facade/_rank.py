@@ -9,6 +9,7 @@ import threading
 from pathlib import Path
 
 import wrapt
+from dist_common import checking
 from dist_common.cluster import PREEMPTED
 from dist_common.launching import LIFELINE
 
@@ -21,9 +22,19 @@ def main() -> None:
     threading.Thread(
         target=_die_with_launcher, args=(int(os.environ.pop(LIFELINE)),), daemon=True
     ).start()
-    # Not before: many scripts choose their backend in their first lines.
-    wrapt.register_post_import_hook(lambda _: process().bind_everything(job["options"]), "keras")
     sys.path.insert(0, str(Path.cwd() if job["module"] else Path(script).resolve().parent))
+    take_over = None
+    if "check" in job:
+        script = script if job["module"] else str(Path(script).absolute())
+        take_over = checking.enter(checking.Run(**job["check"]))
+
+    def bind(_: object) -> None:
+        process().bind_everything(job["options"], overriding=take_over is not None)
+        if take_over:
+            take_over()
+
+    # Not before: many scripts choose their backend in their first lines.
+    wrapt.register_post_import_hook(bind, "keras")
     try:
         if job["module"]:
             runpy.run_module(script, run_name="__main__", alter_sys=True)

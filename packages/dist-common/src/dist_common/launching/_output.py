@@ -31,7 +31,8 @@ class Output:
             pipe = subprocess.PIPE if self._log else None
             return {"stdout": pipe, "stderr": pipe}
         stdout = self._log or subprocess.DEVNULL
-        return {"stdin": subprocess.DEVNULL, "stdout": stdout, "stderr": subprocess.PIPE}
+        stderr = stdout if self._task.silent else subprocess.PIPE
+        return {"stdin": subprocess.DEVNULL, "stdout": stdout, "stderr": stderr}
 
     def follow(self, process: subprocess.Popen[bytes]) -> None:
         for source, screen in ((process.stdout, sys.stdout), (process.stderr, sys.stderr)):

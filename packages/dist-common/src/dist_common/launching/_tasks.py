@@ -44,6 +44,8 @@ class Task:
     cores: tuple[int, ...] | None = None
     #: Whether its output is the job's.
     shown: bool = False
+    #: Whether its output goes to its log alone.
+    silent: bool = False
     #: A server never ends by itself, and is stopped when the others are done.
     serves: bool = False
     #: The job goes on without it, as long as another such task is left.
@@ -104,6 +106,8 @@ def _parameter_server_tasks(workers: int, servers: int, hardware: Hardware) -> l
                 hardware.gpus[index].uuid if job == "worker" else ""
             )
         chief = job == "chief"
-        return Task(f"{job} {index}", environment, None, chief, not chief, job == "worker")
+        return Task(
+            f"{job} {index}", environment, shown=chief, serves=not chief, expendable=job == "worker"
+        )
 
     return [task(job, index) for job, count in counts.items() for index in range(count)]
