@@ -53,13 +53,27 @@ def sync(session, *groups, backend=None):
     session.run_install(
         *["uv", "sync", "--frozen", "--quiet", f"--python={session.virtualenv.location}"],
         *[f"--package={package}" for package in packages],
-        *[f"--group={group}" for group in groups],
+        *[f"--group={name}" for name in groups],
         env={"UV_PROJECT_ENVIRONMENT": session.virtualenv.location},
     )
     # Without stored bytecode, each of the tests' many processes would compile the framework anew.
     session.env["PYTHONDONTWRITEBYTECODE"] = None
     if backend:
         session.env["KERAS_BACKEND"] = backend
+
+
+def distributions(backend):
+    return ["dist-common", PACKAGES[backend], "dist-facade"]
+
+
+def wheels(session, backend):
+    folder = Path(session.create_tmp()).resolve()
+    session.run("uv", "build", "--quiet", "--all-packages", "--wheel", f"--out-dir={folder}")
+    return [str(*folder.glob(f"{name.replace('-', '_')}-*.whl")) for name in distributions(backend)]
+
+
+def group(name):
+    return nox.project.dependency_groups(nox.project.load_toml(ROOT / "pyproject.toml"), name)
 
 
 def on_ranks(processes):
@@ -148,10 +162,8 @@ def ranks(session, backend):
 def install(session, backend, installer, source):
     """Installs as the README says, and runs the example outside the checkout."""
     scratch = Path(session.create_tmp()).resolve()
-    names = ["dist-common", PACKAGES[backend], "dist-facade"]
     if source == "wheels":
-        session.run("uv", "build", "--quiet", "--all-packages", "--wheel", f"--out-dir={scratch}")
-        wanted = [next(scratch.glob(f"{name.replace('-', '_')}-*.whl")) for name in names]
+        wanted = wheels(session, backend)
     else:
         # A repository of the working tree, so that uncommitted changes are tested too.
         shutil.copytree(ROOT / "packages", scratch / "repository" / "packages")
@@ -160,17 +172,18 @@ def install(session, backend, installer, source):
         for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message=Snapshot"]):
             subprocess.run([*git, *command], check=True, capture_output=True)
         url = f"git+file://localhost{scratch}/repository#subdirectory=packages"
-        wanted = [f"{name} @ {url}/{name}" for name in names]
+        wanted = [f"{name} @ {url}/{name}" for name in distributions(backend)]
         if installer == "uv":
             wanted = [f"dist-facade[{EXTRAS[backend]}] @ {url}/dist-facade"]
     if installer == "pip":
         session.install("pip")
         session.run("python", "-m", "pip", "install", "-q", "--no-compile", *wanted, "scikit-learn")
     else:
-        session.install(*map(str, wanted), "scikit-learn")
+        session.install(*wanted, "scikit-learn")
     assert_absent(session, *set(PACKAGES) - {backend})
     with session.chdir(scratch):
         env = {"KERAS_BACKEND": None, "KERAS_DIST_CACHE_DIR": str(scratch)}
+        session.run("keras-dist", "doctor", "--device=cpu", env=env)
         output = session.run("python", shutil.copy(EXAMPLE, scratch), env=env, silent=True)
     if float(output.split("Held-out accuracy: ")[1].split("%")[0]) < 95:
         session.error(output)
@@ -182,6 +195,34 @@ def example(session, backend):
     """Trains a convnet on the digits."""
     sync(session, "example", backend=backend)
     session.run("python", EXAMPLE, *session.posargs)
+
+
+@nox.session(reuse_venv=False)
+@each_backend
+def examples(session, backend):
+    """The other examples, from installed wheels. One downloads DistilBERT from Hugging Face."""
+    hub = ["keras-hub==0.25.1", "huggingface_hub", "safetensors"]
+    session.install(*wheels(session, backend), *group("examples"), *hub)
+    session.env |= {"KERAS_BACKEND": backend, "PYTHONDONTWRITEBYTECODE": None}
+    session.run("pytest", "integration_tests/examples.py", *session.posargs)
+
+
+@nox.session(reuse_venv=False)
+@each_backend
+def lowest(session, backend):
+    """The tests, on wheels, with the oldest release of each dependency that the packages allow."""
+    files = [ROOT / "packages" / name / "pyproject.toml" for name in distributions(backend)]
+    needed = [d for file in files for d in nox.project.load_toml(file)["project"]["dependencies"]]
+    # Only what is named in the command counts as direct.
+    oldest = ["--resolution=lowest-direct", *(d for d in needed if not d.startswith("dist-"))]
+    session.install(*oldest, *wheels(session, backend))
+    pinned = Path(session.create_tmp(), "oldest.txt")
+    pinned.write_text(session.run("uv", "pip", "freeze", "--quiet", silent=True))
+    session.install(f"--constraint={pinned}", *group("integration"))
+    session.env |= {"KERAS_BACKEND": backend, "PYTHONDONTWRITEBYTECODE": None}
+    session.run("pytest", "packages/dist-common", "packages/dist-facade/tests/test_doctor.py")
+    options = ["--num-devices=2", "--numprocesses=auto", *session.posargs]
+    session.run("pytest", "integration_tests", *options)
 
 
 @nox.session
@@ -234,6 +275,14 @@ def whole_script(session, backend):
     """Whole scripts against stock Keras: time, tuning included, and memory."""
     sync(session, backend=backend)
     session.run("python", "-m", "integration_tests.benchmarks.whole_script", *session.posargs)
+
+
+@nox.session
+@each_backend
+def overheads(session, backend):
+    """What the product costs by itself: per call, for measuring, for saving, and to start."""
+    sync(session, backend=backend)
+    session.run("python", "-m", "integration_tests.benchmarks.overheads", *session.posargs)
 
 
 @nox.session

@@ -21,19 +21,20 @@ def script(name, scale, product):
 
     from .models import CPU_MODELS
 
-    workload, marks = CPU_MODELS[name], {}
+    workload, ends = CPU_MODELS[name], []
     x, y = workload.data(scale)
     started = time.perf_counter()
     with dist.scope() if product else contextlib.nullcontext():
         model = workload.compiled()
-        first = keras.callbacks.LambdaCallback(
-            on_epoch_end=lambda *_: marks.setdefault("first epoch", time.perf_counter() - started)
+        # A batch hook would change how the steps run, so the first is timed by whole epochs.
+        note = keras.callbacks.LambdaCallback(
+            on_epoch_end=lambda *_: ends.append(time.perf_counter() - started)
         )
         epochs = max(2, EPOCHS[name] // scale)
-        model.fit(x, y, batch_size=workload.batch_size, epochs=epochs, verbose=0, callbacks=[first])
-    print(
-        json.dumps(marks | {"peak MB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024})
-    )
+        model.fit(x, y, batch_size=workload.batch_size, epochs=epochs, verbose=0, callbacks=[note])
+    first_step = ends[0] - (ends[-1] - ends[-2])
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    print(json.dumps({"first step": first_step, "peak MB": peak}))
 
 
 def run(name, scale, product, cache):
