@@ -5,7 +5,15 @@ import numpy as np
 import pytest
 from keras import layers
 
-from .harness import ON_TENSORFLOW, assert_close, assert_same_as_stock, compiled, fit, network
+from .harness import (
+    ON_TENSORFLOW,
+    assert_close,
+    assert_same_as_stock,
+    compiled,
+    fit,
+    network,
+    table,
+)
 
 if not ON_TENSORFLOW:
     import jax
@@ -13,6 +21,7 @@ if not ON_TENSORFLOW:
 
 pytestmark = pytest.mark.backend("jax")
 POOL, LSTM, FLAT = "pooling by reshape", "a lean LSTM loop", "flat projections"
+DEPTH = "depthwise by shifts"
 
 
 def masked(layer):
@@ -34,6 +43,12 @@ CASES = [
     (LSTM, lambda: layers.LSTM(4, activation="softsign"), (3, 6, 5), False),
     (LSTM, lambda: layers.LSTM(4, use_bias=False), (3, 6, 5), False),
     ("an unrolled LSTM", lambda: layers.LSTM(4, go_backwards=True), (3, 6, 5), True),
+    (DEPTH, lambda: layers.DepthwiseConv1D(4, strides=3), (2, 12, 3), True),
+    (DEPTH, lambda: layers.DepthwiseConv2D((3, 2), 2, "same"), (2, 7, 6, 3), True),
+    (DEPTH, lambda: layers.SeparableConv2D(4, 3, padding="same"), (2, 5, 6, 3), True),
+    (DEPTH, lambda: layers.DepthwiseConv2D(2, depth_multiplier=2), (2, 5, 5, 3), False),
+    (DEPTH, lambda: layers.DepthwiseConv2D(2, dilation_rate=2), (2, 5, 5, 3), False),
+    (DEPTH, lambda: layers.DepthwiseConv1D(2, data_format="channels_first"), (2, 5, 3), False),
     (FLAT, lambda: layers.Dense(3), (2, 4, 5), True),
     (FLAT, lambda: layers.EinsumDense("abc,cde->abde", (4, 2, 3), bias_axes="de"), (2, 4, 5), True),
     (FLAT, lambda: layers.EinsumDense("abcd,cde->abe", (4, 3)), (2, 4, 5, 2), True),
@@ -85,11 +100,13 @@ def test_a_model_with_every_lowering_trains_and_saves_as_stock(recipe, scope, fo
         body = [
             layers.Reshape((8, 1)),
             layers.Conv1D(3, 2, name="conv"),
+            layers.DepthwiseConv1D(2, name="depthwise"),
             layers.MaxPooling1D(name="pool"),
             layers.EinsumDense("abc,cd->abd", (3, 4), name="einsum"),
             layers.LSTM(4, name="lstm"),
         ]
         model = compiled(network(*body))
-        return fit(model), [repr(layer.get_config()) for layer in body[1:]]
+        configs = [repr(layer.get_config()) for layer in body[1:]]
+        return fit(model), model.predict(table()[0], verbose=0), configs
 
     assert_same_as_stock(scenario, scope)

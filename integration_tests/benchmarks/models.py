@@ -81,6 +81,18 @@ def separable():
     return classifier((32, 32, 3), *blocks, layers.GlobalAveragePooling2D())
 
 
+def residual():
+    images = keras.Input((16, 16, 3))
+    x = layers.Conv2D(32, 3, padding="same")(images)
+    for _ in range(2):
+        x += layers.Conv2D(32, 3, padding="same")(layers.ReLU()(layers.BatchNormalization()(x)))
+    return keras.Model(images, layers.Dense(10, "softmax")(layers.GlobalAveragePooling2D()(x)))
+
+
+def two_way_lstm():
+    return classifier((30, 8), layers.Bidirectional(layers.LSTM(48)), layers.Dropout(0.2))
+
+
 def text_convnet():
     return classifier(
         (100,),
@@ -107,7 +119,8 @@ CPU_MODELS = {
 #: No lowering or constant of the tuner was chosen by looking at these.
 HELD_OUT_MODELS = {
     "gru": Workload(gru, (40, 16), 32, 128),
-    "separable": Workload(separable, (32, 32, 3), 32, 32),
+    "residual": Workload(residual, (16, 16, 3), 32, 64),
+    "two_way_lstm": Workload(two_way_lstm, (30, 8), 32, 128),
     "text_convnet": Workload(text_convnet, (100,), 32, 256, vocabulary=5000),
 }
 GPU_MODELS = {
@@ -117,4 +130,10 @@ GPU_MODELS = {
     "large_transformer": Workload(lambda: transformer(6, 768, 1024), (1024,), 16, 32, 1000),
     "resnet50": Workload(resnet, (224, 224, 3), 128, 32),
 }
-SUITES = {"cpu": CPU_MODELS, "held-out": HELD_OUT_MODELS, "gpu": GPU_MODELS}
+DEPTHWISE_MODELS = {"separable": Workload(separable, (32, 32, 3), 32, 32)}
+SUITES = {
+    "cpu": CPU_MODELS,
+    "depthwise": DEPTHWISE_MODELS,
+    "held-out": HELD_OUT_MODELS,
+    "gpu": GPU_MODELS,
+}

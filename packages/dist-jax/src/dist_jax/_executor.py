@@ -25,8 +25,7 @@ from ._transfers import to_host
 # XLA's CPU backend hands convolutions to YNNPACK, which is often the slower choice.
 _PLAIN_KERNELS = "XLA's own CPU kernels"
 _PLAIN_KERNELS_PROMISE = 0.3
-_WITHOUT_YNNPACK = {"xla_cpu_experimental_ynn_fusion_type": ""}
-_WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
+_YNNPACK_FOR_SUMS_ONLY = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
 # With 32 programs queued on several CPU devices, XLA's threads wait for each other for good.
 _MAX_QUEUED = 8
 
@@ -98,7 +97,7 @@ class JaxExecutor(TunableExecutor):
                 loop if recipe.fused else step,
                 donate_argnums=0,
                 out_shardings=shardings,
-                compiler_options=self._compiler_options(recipe),
+                compiler_options=_compiler_options(recipe),
             )
         return self._programs[recipe]
 
@@ -109,11 +108,6 @@ class JaxExecutor(TunableExecutor):
             traced = jax.jit(functools.partial(self._step, lowerings))
             self._steps[lowerings] = lambda s, batch: traced(s, self._sharding.split(batch))
         return self._steps[lowerings]
-
-    def _compiler_options(self, recipe: Recipe) -> dict[str, Any]:
-        if not recipe.rewrites or self._topology.layout.device_type != "cpu":
-            return {}
-        return _WIDE_VECTORS | (_WITHOUT_YNNPACK if _PLAIN_KERNELS in recipe.rewrites else {})
 
     def _step(self, lowerings: Sequence[str], state: State, batch: Tree) -> tuple[Tree, State]:
         with self._topology.scope(), _keras.in_bound_step(), _lowerings.in_force(lowerings):
@@ -188,7 +182,7 @@ class JaxExecutor(TunableExecutor):
     def _lanes_for(self, recipe: Recipe) -> _lanes.Lanes:
         if recipe not in self._lanes:
             step = functools.partial(self._step, _lowerings_of(recipe))
-            options = self._compiler_options(recipe)
+            options = _compiler_options(recipe)
             self._lanes[recipe] = _lanes.Lanes(self._model, self._mode, step, options)
         return self._lanes[recipe]
 
@@ -236,6 +230,11 @@ class JaxExecutor(TunableExecutor):
         if self._mode == "predict":
             variables = itertools.chain(*self._variables)
             self._left = [weakref.ref(_keras.array_of(variable)) for variable in variables]
+
+
+def _compiler_options(recipe: Recipe) -> dict[str, Any]:
+    options = _lowerings.compiler_options(recipe.rewrites)
+    return options | _YNNPACK_FOR_SUMS_ONLY if _PLAIN_KERNELS in recipe.rewrites else options
 
 
 def _lowerings_of(recipe: Recipe) -> tuple[str, ...]:

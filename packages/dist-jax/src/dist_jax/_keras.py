@@ -16,6 +16,7 @@ from dist_common.training import hook, layers_of
 from jax._src import distributed, xla_bridge
 from jaxlib import _jax
 from keras.src.backend.jax import distribution_lib, rnn, trainer
+from keras.src.backend.jax.ops import nn as jax_nn
 from keras.src.backend.jax.ops import numpy as jax_numpy
 from keras.src.layers.convolutional.base_conv import BaseConv
 from keras.src.layers.pooling.base_pooling import BasePooling
@@ -39,6 +40,7 @@ keep_64_bits: Callable[[Tree], Tree] = trainer._keep_64bit_dtypes
 jax_has_started: Callable[[], bool] = xla_bridge.backends_are_initialized
 LOWERING_POINTS = {
     "pool": (BasePooling, "call"),
+    "depthwise": (jax_nn, "depthwise_conv"),
     "lstm": (rnn, "lstm"),
     "einsum": (jax_numpy, "einsum"),
     "matmul": (jax_numpy, "matmul"),

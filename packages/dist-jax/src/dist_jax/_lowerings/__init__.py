@@ -10,10 +10,16 @@ from dist_common import Mode, Model
 from dist_common.training import hook, layers_of
 
 from .. import _keras
-from . import _flat_dense, _lstm, _max_pool
+from . import _depthwise, _flat_dense, _lstm, _max_pool
 from ._lowering import Lowering
 
-LOWERINGS = (_max_pool.LOWERING, _lstm.LOWERING, _lstm.UNROLLED, _flat_dense.LOWERING)
+LOWERINGS = (
+    _max_pool.LOWERING,
+    _lstm.LOWERING,
+    _lstm.UNROLLED,
+    _flat_dense.LOWERING,
+    _depthwise.LOWERING,
+)
 _in_force: ContextVar[Sequence[str]] = ContextVar("lowerings", default=())
 
 
@@ -26,6 +32,11 @@ def applicable(model: Model, mode: Mode, device_type: str) -> list[Lowering]:
         and (mode == "train" or not lowering.for_gradients)
         and any(map(lowering.applies, layers))
     ]
+
+
+def compiler_options(names: Sequence[str]) -> dict[str, Any]:
+    chosen = (lowering for lowering in LOWERINGS if lowering.name in names)
+    return {key: value for lowering in chosen for key, value in lowering.compiler_options.items()}
 
 
 @contextlib.contextmanager

@@ -1,9 +1,10 @@
-"""A projection of a sequence as one matrix product, whose gradients need no transposed copies."""
+"""A projection of a sequence as one matrix product, and each of its gradients as one more."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import keras
 
 from ._lowering import Lowering
@@ -23,15 +24,26 @@ def _shared_axes(equation: str) -> int:
     return shared if plain and fits else 0
 
 
-def _product(matmul: Callable[..., Any], x: Any, kernel: Any, shared: int) -> Any:
+def _product(x: Any, kernel: Any, shared: int) -> Any:
     width = math.prod(kernel.shape[:shared])
-    flat = matmul(keras.ops.reshape(x, (-1, width)), keras.ops.reshape(kernel, (width, -1)))
+    flat = _times(keras.ops.reshape(x, (-1, width)), keras.ops.reshape(kernel, (width, -1)))
     return flat.reshape(*x.shape[:-shared], *kernel.shape[shared:])
+
+
+def _gradients(saved: Any, d_y: Any) -> Any:
+    x, kernel = saved
+    # A product with a transposed operand gets a slower kernel than the transposing costs.
+    return d_y @ kernel.T, jax.lax.optimization_barrier(x.T) @ d_y
+
+
+_times = jax.custom_vjp(lambda x, kernel: x @ kernel)
+_times.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _gradients)
 
 
 def _is_projection(x: Any, kernel: Any, shared: int) -> bool:
     dense = keras.ops.is_tensor(x) and not hasattr(x, "todense") and x.size
     floats = isinstance(kernel, keras.Variable) and "float" in kernel.dtype
+    floats = floats and dense and x.dtype == kernel.value.dtype
     return bool(dense and floats and shared and x.shape[-shared:] == kernel.shape[:shared])
 
 
@@ -39,12 +51,12 @@ def _einsum(stock: Callable[..., Any], equation: str, *operands: Any, **options:
     shared = _shared_axes(equation)
     if options or len(operands) != 2 or not _is_projection(operands[0], operands[1], shared):
         return stock(equation, *operands, **options)
-    return _product(keras.ops.matmul, operands[0], operands[1], shared)
+    return _product(operands[0], operands[1], shared)
 
 
 def _matmul(stock: Callable[..., Any], x1: Any, x2: Any) -> Any:
     if _is_projection(x1, x2, 1) and x1.ndim > 2 and x2.ndim == 2:
-        return _product(stock, x1, x2, 1)
+        return _product(x1, x2, 1)
     return stock(x1, x2)
 
 

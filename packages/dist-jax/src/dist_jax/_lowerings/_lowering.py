@@ -1,5 +1,5 @@
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -15,3 +15,4 @@ class Lowering:
     device_types: tuple[str, ...] = ("cpu",)
     #: Only the backward pass gains.
     for_gradients: bool = False
+    compiler_options: Mapping[str, Any] = field(default_factory=dict)

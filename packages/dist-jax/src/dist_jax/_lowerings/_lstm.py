@@ -15,6 +15,8 @@ from ._lowering import Lowering
 
 # Compile time grows with every unrolled step.
 _MAX_UNROLL = 64
+# Keeps XLA from computing a value again for each slice of it.
+_apart: Callable[[Any], Any] = jax.lax.optimization_barrier
 
 
 def _is_standard(activation: Any, recurrent_activation: Any) -> bool:
@@ -43,26 +45,27 @@ def _lstm(
         return stock(inputs, h, c, mask, **cell)
     x = inputs.swapaxes(0, 1)[:: -1 if cell["go_backwards"] else 1]
     weights = (cell[name] for name in ("kernel", "recurrent_kernel", "bias"))
-    hs, c = _run(steps_per_turn, x, *map(keras.ops.convert_to_tensor, (h, c, *weights)))
-    return hs[-1], (hs if cell["return_sequences"] else hs[-1:]).swapaxes(0, 1), [hs[-1], c]
+    hs, h, c = _run(steps_per_turn, x, *map(keras.ops.convert_to_tensor, (h, c, *weights)))
+    return h, (hs if cell["return_sequences"] else h[None]).swapaxes(0, 1), [h, c]
 
 
 def _forward(unroll: int, x: Any, h0: Any, c0: Any, kernel: Any, recurrent: Any, bias: Any) -> Any:
     # sigmoid(z) = (tanh(z / 2) + 1) / 2, so one tanh serves all four gates.
     scale = jnp.repeat(jnp.array([0.5, 0.5, 1, 0.5], x.dtype), h0.shape[-1])
 
-    def step(state: Any, projected: Any) -> Any:
-        z = projected + state[0] @ recurrent + bias
-        # The barriers keep XLA from computing a value again for each slice of it.
-        gates = jax.lax.optimization_barrier(jnp.tanh(z * scale) * scale + (1 - scale))
+    def step(carried: Any, time: Any) -> Any:
+        h, c, sequence = carried
+        z = _apart(sequence[time]) + h @ recurrent + bias
+        gates = _apart(jnp.tanh(z * scale) * scale + (1 - scale))
         i, f, g, o = jnp.split(gates, 4, -1)
-        c = f * state[1] + i * g
+        c = f * c + i * g
         h = o * jnp.tanh(c)
-        return (h, c), (h, c, gates)
+        return (h, c, sequence.at[time].set(gates)), (h, c)
 
-    projections = (_rows(x) @ kernel).reshape(*x.shape[:2], -1)
-    (_, c), (hs, cs, gates) = jax.lax.scan(step, (h0, c0), projections, unroll=unroll)
-    return (hs, c), (x, hs, cs, gates, h0, c0, kernel, recurrent)
+    # Each step overwrites its projection with its gates, which saves filling a second array.
+    first = h0, c0, (_rows(x) @ kernel).reshape(*x.shape[:2], -1)
+    (h, c, gates), (hs, cs) = jax.lax.scan(step, first, jnp.arange(len(x)), unroll=unroll)
+    return (hs, h, c), (x, hs, cs, gates, h0, c0, kernel, recurrent)
 
 
 def _backward(unroll: int, saved: Any, cotangents: Any) -> Any:
@@ -78,12 +81,11 @@ def _backward(unroll: int, saved: Any, cotangents: Any) -> Any:
             d_c * i * (1 - g * g),
             d_h * squashed * o * (1 - o),
         ]
-        d_z = jax.lax.optimization_barrier(jnp.concatenate(jax.lax.optimization_barrier(parts), -1))
+        d_z = _apart(jnp.concatenate(_apart(parts), -1))
         return (d_z @ transposed, d_c * f), d_z
 
     history = cotangents[0], gates, cs, _shifted(c0, cs)
-    last = jnp.zeros_like(h0), cotangents[1]
-    (d_h0, d_c0), d_zs = jax.lax.scan(step, last, history, reverse=True, unroll=unroll)
+    (d_h0, d_c0), d_zs = jax.lax.scan(step, cotangents[1:], history, reverse=True, unroll=unroll)
     d_z = _rows(d_zs)
     d_weights = _rows(x).T @ d_z, _rows(_shifted(h0, hs)).T @ d_z, d_z.sum(0)
     return (d_z @ kernel.T).reshape(x.shape), d_h0, d_c0, *d_weights
@@ -101,7 +103,12 @@ _run = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnum
 _run.defvjp(_forward, _backward)
 
 LOWERING = Lowering(
-    "a lean LSTM loop", _applies, {"lstm": functools.partial(_lstm, 1)}, promise=0.2
+    "a lean LSTM loop",
+    _applies,
+    {"lstm": functools.partial(_lstm, 1)},
+    promise=0.2,
+    # The gates gain from AVX-512, which slows other models down.
+    compiler_options={"xla_cpu_prefer_vector_width": 512},
 )
 # On an accelerator, each turn of a loop costs more than its arithmetic.
 UNROLLED = Lowering(
