@@ -1,4 +1,7 @@
-"""Draws the manual's chart from `speed.py --json` files: `chart.py OUT.svg JAX.json TF.json`."""
+"""Draws the manual's chart from `speed.py --json` files.
+
+python -m integration_tests.benchmarks.chart OUT.svg JAX.json TF.json
+"""
 
 import json
 import statistics
@@ -6,6 +9,8 @@ import sys
 from pathlib import Path
 
 from matplotlib import pyplot, ticker
+
+from .ratios import speedup
 
 AGAINST = {"stock": ("stock Keras", "#2a6fb0"), "hand_tuned": ("hand-tuned Keras", "#e08a2e")}
 
@@ -17,9 +22,7 @@ figure, panels = pyplot.subplots(
 for panel, (backend, runs) in zip(panels[0], results.items(), strict=True):
     models = runs["fit arrays"]
     for offset, (who, (label, colour)) in zip((-0.2, 0.2), AGAINST.items(), strict=True):
-        ratios = [
-            statistics.median(t[who]) / statistics.median(t["product"]) for t in models.values()
-        ]
+        ratios = [speedup(timings, who) for timings in models.values()]
         ratios.append(statistics.geometric_mean(ratios))
         places = [row + offset for row in range(len(ratios))]
         bars = panel.barh(places, [r - 1 for r in ratios], 0.38, left=1, color=colour, label=label)

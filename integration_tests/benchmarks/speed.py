@@ -24,6 +24,7 @@ from dist_common.launching import Hosts, plan_tasks, supervise
 from .inputs import INPUTS
 from .models import SUITES
 from .parity_table import stock_scope
+from .ratios import speedup
 from .resident import resident_epoch
 
 # The product tunes in proportion to the work that it is asked for; this stands for a long job.
@@ -49,14 +50,14 @@ class Trial:
         self.options, self.runtime = options, runtime
         self.x, self.y = workload.data()
 
-    def one_pass(self, model, steps=None):
+    def one_pass(self, model, steps=None, **options):
         rows = (steps or self.workload.steps) * self.workload.batch_size
 
         def run():
             data = INPUTS[self.kind](self.x[:rows], self.y[:rows], self.workload.batch_size)
             if self.method == "predict":
                 data.pop("y", None)
-            getattr(model, self.method)(**data, verbose=int(self.options.progress_bar))
+            getattr(model, self.method)(**data, **options, verbose=int(self.options.progress_bar))
 
         return run
 
@@ -64,8 +65,11 @@ class Trial:
         several = self.runtime.num_replicas_in_sync > 1 and self.runtime.world_size == 1
         scope = stock_scope(self.runtime) if several else contextlib.nullcontext
         keras.config.set_dtype_policy(policy or "float32")
+        # Left to run ahead, stock JAX deadlocks on virtual devices. This waits for every step.
+        jams = several and (self.runtime.backend, self.runtime.device_type) == ("jax", "cpu")
+        waiting = [keras.callbacks.TerminateOnNaN()] * jams
         with scope():
-            run = self.one_pass(self.workload.compiled(**compile_options), steps)
+            run = self.one_pass(self.workload.compiled(**compile_options), steps, callbacks=waiting)
         keras.config.set_dtype_policy("float32")
 
         def run_in_scope():
@@ -137,7 +141,7 @@ def report(results, say):
             for who, times in timings.items()
         ]
         for who in [who for who in medians if who != "product"]:
-            ratios.setdefault(who, []).append(medians[who] / medians["product"])
+            ratios.setdefault(who, []).append(speedup(timings, who))
             cells.append(f"{ratios[who][-1]:.2f}x {who}")
         say(f"  {name:18}" + " | ".join(cells))
     means = [f"{statistics.geometric_mean(found):.2f}x {who}" for who, found in ratios.items()]

@@ -13,19 +13,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from dist_common import Block, Mode, Model, Part, Recipe, Topology, Tree, TunableExecutor
-from dist_common.training import first_array, layers_of
+from dist_common.training import first_array
 
-from . import _keras, _lanes, _lowerings
+from . import _keras, _lanes, _lowerings, _recipes
 from ._compiler import compilations
 from ._keras import State
 from ._loops import Step, over_block
 from ._sharding import DataSharding
 from ._transfers import to_host
 
-# XLA's CPU backend hands convolutions to YNNPACK, which is often the slower choice.
-_PLAIN_KERNELS = "XLA's own CPU kernels"
-_PLAIN_KERNELS_PROMISE = 0.3
-_YNNPACK_FOR_SUMS_ONLY = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
 # With 32 programs queued on several CPU devices, XLA's threads wait for each other for good.
 _MAX_QUEUED = 8
 
@@ -97,13 +93,13 @@ class JaxExecutor(TunableExecutor):
                 loop if recipe.fused else step,
                 donate_argnums=0,
                 out_shardings=shardings,
-                compiler_options=_compiler_options(recipe),
+                compiler_options=_recipes.compiler_options(recipe),
             )
         return self._programs[recipe]
 
     def _shared_step(self, recipe: Recipe) -> Step:
         """A jit of its own, so that the programs share one trace of the model."""
-        lowerings = _lowerings_of(recipe)
+        lowerings = _recipes.lowerings_of(recipe)
         if lowerings not in self._steps:
             traced = jax.jit(functools.partial(self._step, lowerings))
             self._steps[lowerings] = lambda s, batch: traced(s, self._sharding.split(batch))
@@ -122,20 +118,11 @@ class JaxExecutor(TunableExecutor):
     def other_recipes(self, batch: Tree) -> list[Recipe]:
         if not self.stock_recipe().xla:
             return []
-        device_type = self._topology.layout.device_type
-        lowerings = _lowerings.applicable(self._model, self._mode, device_type)
-        names = tuple(lowering.name for lowering in lowerings)
-        promise = max((lowering.promise for lowering in lowerings), default=0.0)
-        recipes = [Recipe(False, True, names, promise)] if names else []
-        convolves = any(isinstance(layer, _keras.CONVOLUTION) for layer in layers_of(self._model))
-        if convolves and device_type == "cpu":
-            recipes.append(Recipe(False, True, (*names, _PLAIN_KERNELS), _PLAIN_KERNELS_PROMISE))
-        # Stock's own computation comes first in case the user has asked for many steps.
-        recipes += [Recipe(True, True, rewrites) for rewrites in dict.fromkeys([(), names])]
-        one_cpu = device_type == "cpu" and self._sharding.replicated is None
-        if one_cpu and _lanes.applies(self._model, self._mode):
-            recipes.append(Recipe(True, True, (*names, _lanes.NAME), _lanes.PROMISE))
-        return recipes
+        device_type, is_one_device = (
+            self._topology.layout.device_type,
+            not self._sharding.replicated,
+        )
+        return _recipes.candidates(self._model, self._mode, device_type, is_one_device)
 
     def fingerprint(self, batch: Tree) -> None:
         """Every recipe suits any program, so a later run need trace only the winner."""
@@ -181,8 +168,8 @@ class JaxExecutor(TunableExecutor):
 
     def _lanes_for(self, recipe: Recipe) -> _lanes.Lanes:
         if recipe not in self._lanes:
-            step = functools.partial(self._step, _lowerings_of(recipe))
-            options = _compiler_options(recipe)
+            step = functools.partial(self._step, _recipes.lowerings_of(recipe))
+            options = _recipes.compiler_options(recipe)
             self._lanes[recipe] = _lanes.Lanes(self._model, self._mode, step, options)
         return self._lanes[recipe]
 
@@ -230,15 +217,6 @@ class JaxExecutor(TunableExecutor):
         if self._mode == "predict":
             variables = itertools.chain(*self._variables)
             self._left = [weakref.ref(_keras.array_of(variable)) for variable in variables]
-
-
-def _compiler_options(recipe: Recipe) -> dict[str, Any]:
-    options = _lowerings.compiler_options(recipe.rewrites)
-    return options | _YNNPACK_FOR_SUMS_ONLY if _PLAIN_KERNELS in recipe.rewrites else options
-
-
-def _lowerings_of(recipe: Recipe) -> tuple[str, ...]:
-    return tuple(name for name in recipe.rewrites if name not in (_PLAIN_KERNELS, _lanes.NAME))
 
 
 def _identities(variables: list[list[Any]]) -> list[list[int]]:

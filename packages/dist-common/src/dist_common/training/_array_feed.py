@@ -1,5 +1,6 @@
 """Dense arrays in memory, which can be batched in any way and kept on the device."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, final
@@ -16,6 +17,7 @@ from ._trees import arrays_in, checksum, map_arrays, size_in_bytes
 # On the CPU a resident copy is a second copy in the same memory, so it is kept small.
 _CPU_RESIDENT_BYTES = 64 << 20
 _ACCELERATOR_RESIDENT_SHARE = 0.25
+_ALIGNMENT = 64
 
 
 @dataclass
@@ -108,16 +110,31 @@ class ArrayFeed(BlockFeed):
         yield from map(self.batch, numbers[len(full) :])
 
     def _block(self, rows: Rows | slice, count: int, capacity: int) -> Block:
-        def stack(batches: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-            batches = batches.reshape(count, self._batch_size, *batches.shape[1:])
-            if count == capacity:
-                return batches
-            padded = np.zeros((capacity, *batches.shape[1:]), batches.dtype)
-            padded[:count] = batches
-            return padded
+        def stack(array: np.ndarray[Any, Any], rows: Rows | slice) -> np.ndarray[Any, Any]:
+            if isinstance(rows, slice) and count == capacity:
+                batches = array[rows]
+            else:
+                batches = _aligned((capacity * self._batch_size, *array.shape[1:]), array.dtype)
+                _copy_rows(array, rows, batches[: count * self._batch_size])
+            return batches.reshape(capacity, self._batch_size, *array.shape[1:])
 
         if not self.resident:
-            return Block(map_arrays(lambda array: stack(array[rows]), self._table), count)
+            return Block(map_arrays(lambda array: stack(array, rows), self._table), count)
         if self._on_device is None:
             self._on_device = self._topology.upload(self._table)
-        return Block(self._on_device, count, stack(np.r_[rows].astype(np.int32)))
+        return Block(self._on_device, count, stack(np.r_[rows].astype(np.int32), slice(None)))
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+    """Placed so that a CPU device can use it without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory.data, -memory.ctypes.data % _ALIGNMENT)
+
+
+def _copy_rows(array: np.ndarray[Any, Any], rows: Rows | slice, out: np.ndarray[Any, Any]) -> None:
+    # `take` needs no buffer in between, but would first copy all of an array that has gaps.
+    if isinstance(rows, slice) or not (array.flags.c_contiguous and array.flags.aligned):
+        out[:] = array[rows]
+    else:
+        array.take(rows, axis=0, out=out, mode="clip")

@@ -199,9 +199,11 @@ class Tuner:
                     settled = True
                 candidate = trial(recipe)
                 seconds = self._time(candidate, recipe, best)
-                if _CLEAR_WIN * best < seconds < _WINS_BELOW * best:
+                # A trial leaves out the feeding of each step, so a loop wins a tie.
+                margin = 1 if recipe.fused > candidates[winner].fused else _WINS_BELOW
+                if _CLEAR_WIN * best < seconds < margin * best:
                     best = leader.steady(best)  # It may have been timed at a busy moment.
-                if seconds < _WINS_BELOW * best:
+                if seconds < margin * best:
                     leader, winner, best, spent = candidate, index, seconds, 0.0
                 else:
                     spent += self._clock() - started
