@@ -53,9 +53,10 @@ def _largest_jvp(primals: Any, tangents: Any) -> Any:
     """Of equal values the first takes the whole gradient, as in XLA's own pooling."""
     (tiles,), (tangent,) = primals, tangents
     largest, cells = _largest(tiles), _cells(tiles)
-    winner = jnp.full(largest.shape, len(cells) - 1, jnp.int8)
-    for place in reversed(range(len(cells) - 1)):
-        winner = jnp.where(cells[place] == largest, jnp.int8(place), winner)
+    # Not by `cell == largest`: XLA may compute a cell twice, and round it differently each time.
+    winner, best = jnp.zeros(largest.shape, jnp.int8), cells[0]
+    for place, cell in enumerate(cells[1:], 1):
+        winner, best = jnp.where(cell > best, jnp.int8(place), winner), jnp.maximum(best, cell)
     axes = tuple(range(2, tiles.ndim - 1, 2))
     window = [size if axis in axes else 1 for axis, size in enumerate(tiles.shape)]
     places = jnp.arange(len(cells), dtype=jnp.int8).reshape(window)
