@@ -19,7 +19,7 @@ PARITY_SUITE = ["-k", "test_parity or test_ranks or test_replicas or when_sharde
 # Processes, and pytest's options. What does not depend on the topology runs on `cpu` alone.
 TOPOLOGIES = {
     "cpu": (1, ["--num-devices=1"]),
-    "4cpu": (1, ["--num-devices=4", "-m", "not fresh_process"]),
+    "4cpu": (1, ["--num-devices=4", "-m", "not fresh_process and not one_topology"]),
     "2proc": (2, ["--num-devices=1", *PARITY_SUITE]),
     "3proc": (3, ["--num-devices=1", *PARITY_SUITE]),
     "2x2": (2, ["--num-devices=2", *PARITY_SUITE]),

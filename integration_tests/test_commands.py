@@ -28,7 +28,7 @@ def test_a_deep_check_runs_on_every_rank():
 def check(tmp_path):
     """Checks the script in a folder of precious files, and returns the exit code and the output."""
     (tmp_path / "out").mkdir()
-    for name in ("out/best.keras", "model.weights.h5"):
+    for name in ("out/best.keras", "model.weights.h5", "parts_00000.weights.h5"):
         (tmp_path / name).write_text("precious")
     shutil.copy(JOBS / "checked.py", tmp_path)
 

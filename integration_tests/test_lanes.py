@@ -20,7 +20,11 @@ from .harness import (
 if not ON_TENSORFLOW:
     from dist_jax import _lanes
 
-pytestmark = [pytest.mark.backend("jax"), pytest.mark.skipif(cpu_cores() < 2, reason="one core")]
+pytestmark = [
+    pytest.mark.one_topology,
+    pytest.mark.backend("jax"),
+    pytest.mark.skipif(cpu_cores() < 2, reason="one core"),
+]
 X, Y = table(1003)
 
 

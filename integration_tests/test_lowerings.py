@@ -58,6 +58,7 @@ CASES = [
 ]
 
 
+@pytest.mark.one_topology
 @pytest.mark.filterwarnings("ignore:.*does not support masking")
 @pytest.mark.parametrize(("name", "make", "shape", "lowered"), CASES)
 def test_outputs_and_gradients(name, make, shape, lowered):

@@ -49,6 +49,7 @@ def test_the_parts_add_up_and_every_row_is_counted(recipe, scope, force, replica
         assert runtime.report.seconds.total == 0
 
 
+@pytest.mark.one_topology
 def test_a_second_call_compiles_nothing_and_trials_count_as_tuning(scope):
     with scope() as runtime:
         model = compiled()
@@ -61,6 +62,7 @@ def test_a_second_call_compiles_nothing_and_trials_count_as_tuning(scope):
     assert runtime.report.seconds.compiling < first.seconds.compiling / 10
 
 
+@pytest.mark.one_topology
 def test_slow_input_is_named(scope, caplog):
     with scope() as runtime:
         compiled().fit(Slow(), epochs=3, verbose=2)
@@ -69,6 +71,7 @@ def test_slow_input_is_named(scope, caplog):
     assert "Input is the limit" in caplog.text
 
 
+@pytest.mark.one_topology
 def test_a_slow_callback_is_not_blamed_on_the_input(scope):
     slow = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: time.sleep(3 * PAUSE))
     with scope() as runtime:
@@ -77,6 +80,7 @@ def test_a_slow_callback_is_not_blamed_on_the_input(scope):
     assert [hint.split()[0] for hint in runtime.report.hints] == ["Callbacks"]
 
 
+@pytest.mark.one_topology
 def test_the_summary_can_be_silenced(scope, caplog):
     with scope():
         model = compiled()

@@ -70,7 +70,9 @@ if ON_TENSORFLOW:
     }
 
 
-@pytest.mark.parametrize("kind", INPUTS)
+@pytest.mark.parametrize(
+    "kind", ["arrays", *(pytest.param(k, marks=pytest.mark.one_topology) for k in list(INPUTS)[1:])]
+)
 def test_stops_in_steps_and_validation_change_nothing(kind, run, tmp_path, force):
     force("fused")
 
@@ -103,6 +105,7 @@ class Tally(callbacks.Callback):
         self.seen = state["seen"]
 
 
+@pytest.mark.one_topology
 def test_callbacks_remember(run, tmp_path):
     def script(name, *extra):
         tally = Tally()
@@ -142,6 +145,7 @@ def test_several_fits_and_a_finished_run(run, tmp_path, caplog):
     assert_close(run(lambda: script(epochs=4)), expected, tolerance=0)
 
 
+@pytest.mark.one_topology
 def test_a_crash_loses_only_the_steps_since_the_last_save(run, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(_checkpoints, "_SPACING", 0)
 
@@ -190,6 +194,7 @@ def test_damaged_shards_fall_back_to_the_checkpoint_before(damage, run, tmp_path
     assert f"{folders[-1].stem} is damaged" in caplog.text
 
 
+@pytest.mark.one_topology
 def test_another_runs_checkpoint_is_refused_and_kept(run, tmp_path):
     run(lambda: fit(compiled()))
     before = {path: path.read_bytes() for path in (tmp_path / "run").iterdir()}
@@ -222,6 +227,7 @@ def test_a_checkpoint_of_each_format_still_resumes(version, run, tmp_path, caplo
     assert "in epoch 2" in caplog.text
 
 
+@pytest.mark.one_topology
 def test_ctrl_c_always_leaves_the_model_usable(scope, request):
     # A job that a shell put in the background starts with Ctrl-C ignored.
     outer = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -237,6 +243,7 @@ def test_ctrl_c_always_leaves_the_model_usable(scope, request):
         assert np.isfinite(fit(model, epochs=1)["weights"][0]).all()
 
 
+@pytest.mark.one_topology
 def test_running_out_of_memory_gives_advice_with_numbers(scope):
     def hoard(x):
         grid = keras.ops.tile(x[:, :1], (1, 2**20))

@@ -39,6 +39,22 @@ def test_trials_neither_use_data_nor_change_state(scope, generous, dispatches):
     assert {recipe.fused for recipe, _ in dispatches} == {True, False}
 
 
+@pytest.mark.one_topology
+@pytest.mark.parametrize("where", ["upload", "trial"])
+def test_running_out_of_memory_for_speed_loses_nothing(where, scope, generous, monkeypatch):
+    failures = []
+
+    def exhausted(*_):
+        failures.append(where)
+        raise RuntimeError("RESOURCE_EXHAUSTED: as a device with little memory left would say")
+
+    with scope() as runtime:
+        points = {"upload": (runtime.topology, "upload"), "trial": (_tuner._Trial, "warm_up")}
+    monkeypatch.setattr(*points[where], exhausted)
+    assert_same_as_stock(lambda: fit(compiled(), *table(320), batch_size=8), scope)
+    assert failures
+
+
 def test_a_step_with_side_effects_is_not_rehearsed(scope, generous):
     calls = []
 
@@ -80,6 +96,7 @@ def test_a_batch_hook_sees_every_batch(scope, force):
     assert [call[1] for call in trace.calls] == list(range(100))
 
 
+@pytest.mark.one_topology
 @pytest.mark.parametrize(
     ("scope_options", "compile_options", "allowed"),
     [
@@ -150,6 +167,12 @@ def test_a_seeded_script_repeats_bit_for_bit_and_is_timed_only_once(tmp_path):
     stored = verdict.read_text()
     assert run_code(script, env=env).stdout == first.stdout
     assert verdict.read_text() == stored
+    if not ON_TENSORFLOW:
+        programs = list(tmp_path.glob("xla-*/*-cache"))
+        assert programs
+        for program in programs:
+            program.write_bytes(program.read_bytes()[:100])
+        assert run_code(script, env=env).stdout == first.stdout
 
 
 @pytest.mark.backend("tensorflow")

@@ -52,6 +52,7 @@ with scope:
 for path in (Path("model.weights.h5"), Path(sys.argv[0]).with_name("model.weights.h5")):
     model.save_weights(path)
     model.load_weights(path)
+model.save_weights("parts.weights.json", max_shard_size=1)
 try:
     x, y = np.random.normal(size=(103, 6)), np.random.normal(size=(103, 2))
     model.fit(x, y, epochs=10**6, callbacks=[keras.callbacks.ModelCheckpoint("out/best.keras")])

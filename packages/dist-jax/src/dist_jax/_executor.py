@@ -139,7 +139,7 @@ class JaxExecutor(TunableExecutor):
 
     @contextlib.contextmanager
     def rehearsal(self, batch: Tree) -> Iterator[None]:
-        saved = jax.device_put(self._state(), may_alias=False)
+        saved = _copy(self._state())
         try:
             yield
         finally:
@@ -217,6 +217,13 @@ class JaxExecutor(TunableExecutor):
         if self._mode == "predict":
             variables = itertools.chain(*self._variables)
             self._left = [weakref.ref(_keras.array_of(variable)) for variable in variables]
+
+
+@jax.jit
+def _copy(state: State) -> State:
+    """As one program, where each shape would compile its own."""
+    copied: State = jax.tree.map(jnp.copy, state)
+    return copied
 
 
 def _identities(variables: list[list[Any]]) -> list[list[int]]:

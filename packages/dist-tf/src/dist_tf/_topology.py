@@ -54,7 +54,8 @@ class TfTopology(Topology):
         return (gpus[0].name if gpus else self.layout.device_type.upper(),) * len(self.devices)
 
     def peak_bytes(self) -> tuple[int, ...]:
-        gpus = (device for device in self.devices if "GPU" in device)
+        specs = map(tf.DeviceSpec.from_string, self.devices)
+        gpus = (f"GPU:{spec.device_index}" for spec in specs if spec.device_type == "GPU")
         return tuple(tf.config.experimental.get_memory_info(gpu)["peak"] for gpu in gpus)
 
     def assign(self, variable: Any, value: Any) -> None:

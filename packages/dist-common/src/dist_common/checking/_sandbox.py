@@ -5,6 +5,7 @@ the links on the way become copies. A file that is named by its real path is ref
 """
 
 import contextlib
+import glob
 import os
 import shutil
 import sys
@@ -30,6 +31,7 @@ _CHANGED = {
     "sqlite3.connect": (0,),
 }
 _IN_PLACE = ("open", "os.truncate", "sqlite3.connect")
+_REMOVING = ("os.remove", "os.rmdir", "shutil.rmtree")
 _CACHE_SETTINGS = ("KERAS_HOME", "HF_HOME", "KAGGLEHUB_CACHE", "KERAS_DIST_CACHE_DIR")
 
 
@@ -67,9 +69,11 @@ class Sandbox:
         return path if path.is_relative_to(self._folder) else self._root / path.relative_to("/")
 
     def prepare_to_write(self, path: Path) -> None:
-        """For a writer outside Python, at a mirrored path."""
-        self._guard("open", path, keeps_content=False)
-        self._guard("shutil.rmtree", path, keeps_content=False)
+        """For a writer outside Python: takes away the links that it would follow."""
+        # Weights in shards go to numbered files beside the one that is named.
+        shards = path.parent.glob(f"{glob.escape(path.name.split('.')[0])}_[0-9]*.weights.h5")
+        for target in [path, *shards]:
+            shutil.rmtree(target) if target.is_dir() else target.unlink(missing_ok=True)
 
     def remove_strays(self) -> None:
         for path in reversed(self._listed_strays()):
@@ -125,8 +129,9 @@ class Sandbox:
         if any(map(path.is_relative_to, self._unguarded)):
             return
         if not os.path.lexists(path):
-            with self._strays.open("ab") as strays:
-                strays.write(os.fsencode(path) + b"\0")
+            if event not in _REMOVING:
+                with self._strays.open("ab") as strays:
+                    strays.write(os.fsencode(path) + b"\0")
         elif event != "os.mkdir" and path not in self._listed_strays():
             raise PermissionError(
                 f"The script would change {path} before it trains, and a check leaves your files "

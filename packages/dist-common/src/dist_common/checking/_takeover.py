@@ -25,7 +25,7 @@ def install(run: Run, sandbox: Sandbox) -> None:
     for method in ("fit", "train_on_batch"):
         hook(Trainer, method, functools.partial(_take_over, run))
     for owner, name in FILE_FUNCTIONS:
-        hook(owner, name, functools.partial(_in_mirror, sandbox, name.startswith("save")))
+        hook(owner, name, functools.partial(_in_mirror, sandbox, not name.startswith("load")))
 
 
 def _in_mirror(sandbox: Sandbox, writes: bool, stock: Stock, *args: Any, **kwargs: Any) -> Any:

@@ -43,6 +43,7 @@ SAVE_FUNCTIONS = [
 #: All that take a `filepath`.
 FILE_FUNCTIONS = [
     *SAVE_FUNCTIONS,
+    (keras.Model, "export"),
     (saving_api, "load_model"),
     (saving_api, "load_weights"),
     (keras.saving, "load_model"),

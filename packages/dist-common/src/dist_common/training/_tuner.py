@@ -23,6 +23,7 @@ from .._meter import meter
 from .._runtime import Runtime
 from . import _keras
 from ._feed import BlockFeed
+from ._memory import is_out_of_memory
 from ._state import optimizers_of, state_bytes, variables_of
 from ._trees import is_dense, row_count, signature, size_in_bytes
 
@@ -123,7 +124,13 @@ class Tuner:
         key = self._key(sample, question, scale)
         verdict = self._chiefs(lambda: _verdicts.recall(key, len(candidates)))
         if verdict is None and self._can_rehearse(sample):
-            found = self._search(feed, sample, candidates, capacity)
+            try:
+                found = self._search(feed, sample, candidates, capacity)
+            except Exception as error:
+                if not is_out_of_memory(error) or self._runtime.world_size > 1:
+                    raise
+                # Without the copy of the state and the resident arrays, the step may well fit.
+                found = _verdicts.Verdict(winner=0, complete=True)
             verdict = self._chiefs(lambda: _verdicts.remember(key, len(candidates), found))
         verdict = verdict or _verdicts.Verdict(winner=0, complete=True)
         if verdict.winner and self._runtime.is_chief:
