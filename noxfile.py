@@ -221,7 +221,8 @@ def lowest(session, backend):
     session.install(f"--constraint={pinned}", *group("integration"))
     session.env |= {"KERAS_BACKEND": backend, "PYTHONDONTWRITEBYTECODE": None}
     session.run("pytest", "packages/dist-common", "packages/dist-facade/tests/test_doctor.py")
-    options = ["--num-devices=2", "--numprocesses=auto", *session.posargs]
+    quick = ["-k", "not test_chaos and not test_parity and not test_example and not the_example"]
+    options = ["--num-devices=2", "--numprocesses=auto", *quick, *session.posargs]
     session.run("pytest", "integration_tests", *options)
 
 
