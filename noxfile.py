@@ -56,6 +56,10 @@ def sync(session, *groups, backend=None):
         *[f"--group={name}" for name in groups],
         env={"UV_PROJECT_ENVIRONMENT": session.virtualenv.location},
     )
+    set_environment(session, backend)
+
+
+def set_environment(session, backend):
     # Without stored bytecode, each of the tests' many processes would compile the framework anew.
     session.env["PYTHONDONTWRITEBYTECODE"] = None
     if backend:
@@ -203,7 +207,7 @@ def examples(session, backend):
     """The other examples, from installed wheels. One downloads DistilBERT from Hugging Face."""
     hub = ["keras-hub==0.25.1", "huggingface_hub", "safetensors"]
     session.install(*wheels(session, backend), *group("examples"), *hub)
-    session.env |= {"KERAS_BACKEND": backend, "PYTHONDONTWRITEBYTECODE": None}
+    set_environment(session, backend)
     session.run("pytest", "integration_tests/examples.py", *session.posargs)
 
 
@@ -219,7 +223,7 @@ def lowest(session, backend):
     pinned = Path(session.create_tmp(), "oldest.txt")
     pinned.write_text(session.run("uv", "pip", "freeze", "--quiet", silent=True))
     session.install(f"--constraint={pinned}", *group("integration"))
-    session.env |= {"KERAS_BACKEND": backend, "PYTHONDONTWRITEBYTECODE": None}
+    set_environment(session, backend)
     session.run("pytest", "packages/dist-common", "packages/dist-facade/tests/test_doctor.py")
     quick = ["-k", "not test_chaos and not test_parity and not test_example and not the_example"]
     options = ["--num-devices=2", "--numprocesses=auto", *quick, *session.posargs]
