@@ -205,7 +205,7 @@ def example(session, backend):
 @each_backend
 def examples(session, backend):
     """The other examples, from installed wheels. One downloads DistilBERT from Hugging Face."""
-    hub = ["keras-hub==0.25.1", "huggingface_hub", "safetensors"]
+    hub = ["keras-hub==0.25.1", "huggingface_hub", "safetensors", "sentencepiece"]
     session.install(*wheels(session, backend), *group("examples"), *hub)
     set_environment(session, backend)
     session.run("pytest", "integration_tests/examples.py", *session.posargs)

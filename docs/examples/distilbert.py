@@ -1,6 +1,6 @@
 """Fine-tunes a pretrained DistilBERT from Hugging Face to tell praise from complaint.
 
-    pip install keras-hub==0.25.1 huggingface_hub safetensors
+    pip install keras-hub==0.25.1 huggingface_hub safetensors sentencepiece
     keras-dist launch -n 2 distilbert.py
 
 KerasHub 0.26 to 0.32 cannot be imported with Keras 3.16, hence the older release.

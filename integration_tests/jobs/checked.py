@@ -35,9 +35,10 @@ class OwnMean(keras.Sequential):
 
 
 ODD_LAYERS = {"centring": lambda x: x - ops.mean(x, axis=0), "native noise": native_noise}
-shutil.rmtree("out", ignore_errors=True)
-Path("out").mkdir()
-with scope:
+with scope as runtime:
+    if runtime.is_chief:
+        shutil.rmtree("out")
+        Path("out").mkdir()
     body = [
         keras.Input((6,)),
         layers.Dense(16),

@@ -70,10 +70,14 @@ class Sandbox:
 
     def prepare_to_write(self, path: Path) -> None:
         """For a writer outside Python: takes away the links that it would follow."""
+        self._guard("os.remove", path, keeps_content=False)
         # Weights in shards go to numbered files beside the one that is named.
         shards = path.parent.glob(f"{glob.escape(path.name.split('.')[0])}_[0-9]*.weights.h5")
-        for target in [path, *shards]:
-            shutil.rmtree(target) if target.is_dir() else target.unlink(missing_ok=True)
+        with self._lock:
+            inside = () if path.is_symlink() else path.rglob("*")
+            # What is no link is the run's own: another rank may have written it just now.
+            for link in list(filter(Path.is_symlink, [path, *shards, *inside])):
+                link.unlink()
 
     def remove_strays(self) -> None:
         for path in reversed(self._listed_strays()):
