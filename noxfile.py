@@ -291,8 +291,15 @@ def overheads(session, backend):
 
 
 @nox.session
-@each_backend
-def chaos(session, backend):
-    """Fifty seeded faults per backend, each followed by a resume."""
+@nox.parametrize(
+    ("backend", "options"),
+    [
+        nox.param("jax", ["--faults=50"], id="jax"),
+        nox.param("tensorflow", ["--faults=50"], id="tensorflow"),
+        nox.param("jax", ["--faults=16", "--shard"], id="jax-sharded"),
+    ],
+)
+def chaos(session, backend, options):
+    """Seeded faults in a two-process job, each followed by a resume."""
     sync(session, "integration", backend=backend)
-    session.run("pytest", "integration_tests/test_chaos.py", "-s", "--faults=50", *session.posargs)
+    session.run("pytest", "integration_tests/test_chaos.py", "-s", *options, *session.posargs)

@@ -23,19 +23,11 @@ KINDS, PLACES = (
 @pytest.mark.fresh_process
 @pytest.mark.timeout(0)
 def test_every_fault_ends_the_job_and_the_next_run_is_exact(request, tmp_path):
-    count = request.config.getoption("faults")
+    count, shard = request.config.getoption("faults"), request.config.getoption("shard")
 
     def launch(folder, epochs, fault=None):
-        options = [
-            "-n",
-            "2",
-            "--device",
-            "cpu",
-            "--checkpoint-dir",
-            folder,
-            "--checkpoint-every",
-            0,
-        ]
+        options = ["-n", 2, "--device", "cpu", "--checkpoint-dir", folder, "--checkpoint-every", 0]
+        options += ["--shard"] * shard
         # A rank's late arrival counts against the timeout too, so it is short only where needed.
         options += ["--timeout", TIMEOUT] if fault and fault["kind"] == "freeze" else []
         environment = {"FAULT": json.dumps(fault or {}), "CHAOS": str(tmp_path)}
@@ -54,7 +46,7 @@ def test_every_fault_ends_the_job_and_the_next_run_is_exact(request, tmp_path):
     epochs = 30 + 12 * count
     reference = launch("uninterrupted", epochs)[1]
     for kind, place in itertools.islice(schedule, count):
-        rank = 0 if place == "save" else rng.randrange(2)
+        rank = 0 if place == "save" and not shard else rng.randrange(2)
         fault = {"kind": kind, "place": place, "rank": rank, "moment": rng.random()}
         finished, digests = launch("run", epochs, fault)
         seconds = time.time() - float((tmp_path / "struck").read_text())
@@ -65,6 +57,7 @@ def test_every_fault_ends_the_job_and_the_next_run_is_exact(request, tmp_path):
         if kind != "terminate" and (kind, place) != ("freeze", "start-up"):
             assert f"rank {rank}" in finished.stderr.splitlines()[-1], (fault, finished.stderr)
         logged += digests.items()
+        assert "is damaged" not in finished.stderr, fault
         assert all(reference[epoch] == digest for epoch, digest in digests.items()), fault
         for path in (tmp_path / "run").glob("*.ckpt"):
             with zipfile.ZipFile(path) as archive:
@@ -74,4 +67,5 @@ def test_every_fault_ends_the_job_and_the_next_run_is_exact(request, tmp_path):
     last = launch("run", epochs)[1]
     assert last[epochs - 1] == reference[epochs - 1]
     assert min(last) > 0
+    assert any(tmp_path.glob("run/*.shards")) == shard
     print(f"{count} faults, {len(logged)} epochs checked; most seconds to end: {dict(slowest)}")

@@ -224,6 +224,23 @@ def test_sharded_state_is_saved_by_every_rank(scope, folder, monkeypatch, runtim
     assert [path.parent.name for path in folder.glob("*/*.shards")] == ["shared"]
 
 
+@pytest.mark.backend("jax")
+def test_shards_that_one_rank_cannot_read_make_all_fall_back(scope, folder, runtime):
+    def train(epochs, name):
+        _checkpoints._finished.clear()
+        with scope(checkpoint_dir=folder / name, shard=True):
+            model = seeded(lambda: compiled(network(layers.Dense(960)), "adam"))
+            return fit(model, epochs=epochs)["weights"]
+
+    train(1, "run")
+    train(2, "run")
+    if runtime.is_chief:
+        files = max(folder.glob("run/*.shards")).glob("*/ocdbt.process_1/d/*")
+        max(files, key=lambda file: file.stat().st_size).unlink()
+    runtime.barrier()
+    assert_close(train(3, "run"), train(3, "whole"), tolerance=0)
+
+
 def test_backup_and_restore_resumes_on_every_rank(runtime, folder):
     def interrupt(epoch, logs):
         if epoch == 2:

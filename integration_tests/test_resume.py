@@ -11,7 +11,8 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-from dist_common._checkpoint_files import FORMAT_VERSION
+from dist_common import Group
+from dist_common._checkpoint_files import FORMAT_VERSION, CheckpointFiles
 from dist_common.training import _checkpoints
 from keras import callbacks, layers, optimizers
 
@@ -88,6 +89,20 @@ def test_stops_in_steps_and_validation_change_nothing(kind, run, tmp_path, force
     resumed = run(script)
     assert_close(resumed[0], weights, tolerance=0)
     assert_close(resumed[1], history, tolerance=1e-6)
+
+
+@pytest.mark.one_topology
+@pytest.mark.parametrize(("owner", "method"), [(Group, "gather"), (CheckpointFiles, "write")])
+def test_no_sigterm_is_lost_around_a_save(owner, method, run, monkeypatch):
+    stock, pending = getattr(owner, method), [signal.SIGTERM]
+
+    def signalled(self, *arguments):
+        if pending and (method == "write" or "a checkpoint" in arguments):
+            signal.raise_signal(pending.pop())
+        return stock(self, *arguments)
+
+    monkeypatch.setattr(owner, method, signalled)
+    assert_preempted(run, lambda: fit(compiled(), validation_data=(X, Y)))
 
 
 class Tally(callbacks.Callback):

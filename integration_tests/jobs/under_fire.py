@@ -49,8 +49,11 @@ arm("start-up", 3)
 import dist_facade as dist
 import keras
 import numpy as np
+from dist_common.training import _checkpoint_store, _checkpoints
 
-write_array = np.lib.format.write_array
+# Saving half of the time, the job meets most faults with a save under way.
+_checkpoints._SPACING = 1
+write_array, save = np.lib.format.write_array, _checkpoint_store.CheckpointStore.save
 
 
 def write_slowly(*args, **kwargs):
@@ -61,7 +64,15 @@ def write_slowly(*args, **kwargs):
     write_array(*args, **kwargs)
 
 
-np.lib.format.write_array = write_slowly
+def save_shards(*args):
+    arm("save", 0.1)
+    save(*args)
+
+
+if dist.runtime().plan.layout.shard:
+    _checkpoint_store.CheckpointStore.save = save_shards
+else:
+    np.lib.format.write_array = write_slowly
 
 
 class Witness(keras.callbacks.Callback):

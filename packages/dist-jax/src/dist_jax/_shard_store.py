@@ -7,6 +7,7 @@ from typing import Any, final
 import jax
 import jax.numpy as jnp
 import orbax.checkpoint as ocp
+import tensorstore
 from dist_common import ShardStore, StoredArray
 from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
 
@@ -33,12 +34,24 @@ class OrbaxStore(ShardStore):
         return stored, self._checkpointer.wait_until_finished
 
     def read(self, folder: Path, stored: Sequence[StoredArray]) -> list[Any]:
-        wanted = [
-            jax.ShapeDtypeStruct(shape, jnp.dtype(dtype), sharding=self._sharding_for(shape))
-            for shape, dtype, _ in stored
+        """With TensorStore, which Orbax writes through.
+
+        On damaged files Orbax's own `restore` abandons reads in flight, and skips a barrier at
+        which the other ranks wait.
+        """
+        files = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{folder / _ARRAYS}/"}}
+        opening = [
+            tensorstore.open({"driver": "zarr", "kvstore": files, "path": str(number)}, read=True)
+            for number in range(len(stored))
         ]
-        arrays: list[Any] = self._checkpointer.restore(folder / _ARRAYS, wanted)
-        return arrays
+        return [self._read_own_parts(source.result()) for source in opening]
+
+    def _read_own_parts(self, source: Any) -> Any:
+        sharding = self._sharding_for(source.shape)
+        parts = sharding.addressable_devices_indices_map(source.shape)
+        reading = {device: source[part].read() for device, part in parts.items()}
+        pieces = [jax.device_put(piece.result(), device) for device, piece in reading.items()]
+        return jax.make_array_from_single_device_arrays(source.shape, sharding, pieces)
 
     def are_whole(self, arrays: Sequence[Any], stored: Sequence[StoredArray]) -> bool:
         return [int(found) for found in _checksums(arrays)] == [saved for *_, saved in stored]

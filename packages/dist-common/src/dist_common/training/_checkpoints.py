@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal, final
+from typing import Any, Literal, NoReturn, final
 
 from .._checkpoint_files import encode
 from .._contract import Recipe, Tree
@@ -145,12 +145,15 @@ class Checkpoints(Pauses):
         """Before the callbacks and the optimizer finalise the weights, so that more can follow."""
         if trained:
             self._save("finished", 0, logs)
+            self._store.wait()
+            if self._agree_on_termination():
+                self._exit()
         _finished[self._folder].append(f"epoch {self._epoch + 1}")
 
     def _agree_on_termination(self) -> bool:
-        self._terminated |= (
-            agreed := any(self._topology.group.gather(self._terminated, "a checkpoint"))
-        )
+        agreed = any(self._topology.group.gather(self._terminated, "a checkpoint"))
+        if agreed:  # Never write False back: the signal may have come during the gather.
+            self._terminated = True
         return agreed
 
     def _save(self, phase: Phase, step: int, logs: Any) -> None:
@@ -174,10 +177,13 @@ class Checkpoints(Pauses):
         with meter().doing("saving"):
             self._store.save(variables_of(model), describe)
         if ending:
-            self._store.wait()
-            self._say(f"Stopped by SIGTERM in epoch {self._epoch + 1}. Run again to continue.")
-            self._topology.group.barrier("a checkpoint")
-            raise SystemExit(PREEMPTED)
+            self._exit()
+
+    def _exit(self) -> NoReturn:
+        self._store.wait()
+        self._say(f"Stopped by SIGTERM in epoch {self._epoch + 1}. Run again to continue.")
+        self._topology.group.barrier("a checkpoint")
+        raise SystemExit(PREEMPTED)
 
     def _say(self, message: str) -> None:
         if self._bound.runtime.is_chief:
