@@ -69,6 +69,22 @@ def test_a_scripts_own_scope_outlasts_its_block_under_the_launcher(tmp_path):
     assert list(tmp_path.glob("kept/*.ckpt"))
 
 
+def test_the_launchers_options_hold_under_a_strategy(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import dist_facade as dist, keras, numpy as np\n"
+        "if keras.backend.backend() == 'jax':\n"
+        "    strategy = keras.distribution.DataParallel()\n"
+        "else:\n"
+        "    strategy = dist.get_strategy(dist.MIRRORED_STRATEGY)\n"
+        "with strategy.scope():\n"
+        "    model = keras.Sequential([keras.layers.Dense(1)])\n"
+        "    model.compile('sgd', 'mse')\n"
+        "model.fit(np.ones((4, 1)), np.ones(4))\n"
+    )
+    run_python(*LAUNCH, "--devices", 2, "--checkpoint-dir", "kept", "job.py", cwd=tmp_path)
+    assert list(tmp_path.glob("kept/*.ckpt"))
+
+
 @pytest.mark.parametrize("how", ["--get-strategy", "--connect-first"])
 def test_processes_started_by_hand(how):
     addresses = [f"127.0.0.1:{port}" for port in free_ports(2)]
@@ -209,6 +225,20 @@ def test_parameter_servers(tmp_path):
     assert "worker 1 has ended" in finished.stderr
     alone = keras.saving.load_model(tmp_path / "model.keras", compile=False)
     assert alone.weights[0].shape == (20001, 8)
+
+
+@pytest.mark.backend("tensorflow")
+def test_parameter_servers_resume(tmp_path):
+    job = *LAUNCH, "-n", 1, "--ps", 2, "--checkpoint-dir", "run", JOBS / "preempted_servers.py"
+    stopped = run_python(*job, cwd=tmp_path, check=False)
+    assert stopped.returncode == 143, stopped.stderr
+    finished = run_python(*job, cwd=tmp_path)
+    assert "in epoch 4, after step" in finished.stderr
+    report = json.loads(finished.stdout.splitlines()[-1])
+    assert report["steps"] == 6 * 8
+    assert len(report["loss"]) == 6
+    # With weights that had started over, the loss would be back where it began.
+    assert max(report["loss"][3:]) < report["loss"][0] / 2
 
 
 @pytest.mark.backend("jax")

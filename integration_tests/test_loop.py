@@ -1,6 +1,9 @@
 """`fit`'s arguments, callbacks and overridden methods behave as in stock Keras."""
 
+import queue
 import re
+import threading
+import weakref
 
 import keras
 import numpy as np
@@ -231,3 +234,23 @@ def test_batch_norm_inside_a_cond_falls_back_to_whole_batches(scope, caplog):
 
     assert_same_as_stock(lambda: fit(compiled(network(Gated()))), scope)
     assert "Every device computes the whole batch" in caplog.text
+
+
+@pytest.mark.one_topology
+@pytest.mark.backend("tensorflow")
+def test_an_iterator_that_is_slow_to_delete_holds_nothing_up(scope, monkeypatch):
+    import tensorflow as tf
+
+    dataset = tf.data.Dataset.from_tensor_slices(table()).batch(32)
+    fitted, outcomes, stock = threading.Event(), queue.Queue(), tf.data.Dataset.__iter__
+
+    def iterate(self):
+        iterator = stock(self)
+        weakref.finalize(iterator, lambda: outcomes.put(fitted.wait(10)))
+        return iterator
+
+    monkeypatch.setattr(tf.data.Dataset, "__iter__", iterate)
+    with scope():
+        fit(compiled(), dataset, batch_size=None)
+    fitted.set()
+    assert [outcomes.get(timeout=30) for _ in range(2)] == [True, True]

@@ -8,6 +8,7 @@ import signal
 import threading
 from pathlib import Path
 
+import dist_facade as dist
 import keras
 import numpy as np
 import pytest
@@ -175,6 +176,15 @@ def test_a_crash_loses_only_the_steps_since_the_last_save(run, tmp_path, monkeyp
         run(lambda: script(callbacks.LambdaCallback(on_epoch_end=crash)), checkpoint_every=0)
     assert_close(run(script), run(script, tmp_path / "uninterrupted"), tolerance=0)
     assert "Resuming from" in caplog.text
+
+
+@pytest.mark.backend("tensorflow")
+def test_a_strategys_scope_leaves_a_model_its_checkpoint_folder(tmp_path):
+    with tf.distribute.MirroredStrategy().scope():
+        with dist.scope(checkpoint_dir=tmp_path):
+            model = compiled()
+        fit(model)
+    assert list(tmp_path.glob("*.ckpt"))
 
 
 @pytest.mark.several_devices

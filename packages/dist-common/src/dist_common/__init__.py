@@ -4,7 +4,8 @@ Importing this package loads neither Keras nor a framework; `dist_common.trainin
 """
 
 from . import _helpers as helpers
-from ._builds import installed_versions, missing_support
+from ._builds import installed_versions, left_out_by, missing_support
+from ._context import setting
 from ._contract import (
     Backend,
     Block,
@@ -70,8 +71,10 @@ __all__ = [
     "detect_hardware",
     "helpers",
     "installed_versions",
+    "left_out_by",
     "logger",
     "missing_support",
     "one_of",
     "own_gpus",
+    "setting",
 ]

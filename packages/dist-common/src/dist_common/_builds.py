@@ -25,6 +25,15 @@ def installed_versions() -> dict[str, str]:
     return versions
 
 
+def left_out_by(jax_platforms: str | None, device_type: str) -> str | None:
+    """The fix, if that setting keeps JAX from those devices."""
+    platforms = (jax_platforms or "").strip()
+    names = {"gpu", "cuda"} if device_type == "gpu" else {device_type}
+    if platforms and not names & set(platforms.split(",")):
+        return f"JAX_PLATFORMS={platforms!r} leaves it out. Unset that variable"
+    return None
+
+
 def missing_support(
     backend: str, device_type: str, hardware: Hardware, versions: Mapping[str, str]
 ) -> str | None:

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias, final
 
+from ._context import setting
 from ._contract import Mode
 
 Activity: TypeAlias = Literal["compiling", "tuning", "running", "input", "saving", "other"]
@@ -71,10 +72,10 @@ def measured(total: Tally) -> Iterator[None]:
     if _current.get():
         yield
         return
-    token = _current.set(own := Meter())
+    own = Meter()
     try:
-        yield
+        with setting(_current, own):
+            yield
     finally:
-        _current.reset(token)
         own.charge("other")
         total.add(own.tally)

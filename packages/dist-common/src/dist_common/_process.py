@@ -111,7 +111,9 @@ class Process:
         topology = self.backend.native_topology(adopt=runtime is not None)
         if topology is None or (runtime and runtime.topology is topology):
             return runtime
-        plan = runtime.plan if runtime else Plan(topology.layout)
+        # A strategy chooses the devices; the other options are still the launcher's.
+        outer = runtime or self._launched
+        plan = outer.plan if outer else Plan(topology.layout)
         return self._runtime(dataclasses.replace(plan, layout=topology.layout), topology)
 
     def adopt(self, strategy: object) -> None:

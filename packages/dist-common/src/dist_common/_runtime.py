@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar, final
 
+from ._context import setting
 from ._contract import Backend, Topology
 from ._meter import Tally
 from ._plan import Plan
@@ -94,12 +95,12 @@ class Runtime:
         from .training import policy_scope  # Imports Keras, which detection must not.
 
         self.tally = Tally()
-        with self.topology.scope() as restore_devices, policy_scope(self.plan.policy) as restore:
-            token = open_scope.set(OpenScope(self, (restore_devices, restore)))
-            try:
-                yield self
-            finally:
-                open_scope.reset(token)
+        with (
+            self.topology.scope() as restore_devices,
+            policy_scope(self.plan.policy) as restore,
+            setting(open_scope, OpenScope(self, (restore_devices, restore))),
+        ):
+            yield self
 
     def __str__(self) -> str:
         plan, count = self.plan, self.num_replicas_in_sync

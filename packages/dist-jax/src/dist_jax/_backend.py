@@ -19,6 +19,7 @@ from dist_common import (
     Request,
     Topology,
     installed_versions,
+    left_out_by,
     missing_support,
 )
 from dist_common.training import hook_once
@@ -116,8 +117,8 @@ def _allocate_on_demand() -> None:
 
 
 def _obstacle(kind: str, hardware: Hardware, error: Exception) -> str:
-    if platforms := jax.config.jax_platforms:  # type: ignore[attr-defined]
-        return f"JAX_PLATFORMS={platforms!r} leaves it out. Unset that variable"
-    return missing_support("jax", kind, hardware, installed_versions()) or (
-        f"JAX could not start it ({error}). Check that the driver suits this JAX release"
+    return (
+        left_out_by(jax.config.jax_platforms, kind)  # type: ignore[attr-defined]
+        or missing_support("jax", kind, hardware, installed_versions())
+        or f"JAX could not start it ({error}). Check that the driver suits this JAX release"
     )

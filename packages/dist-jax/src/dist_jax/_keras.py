@@ -3,7 +3,7 @@
 integration_tests/test_keras_contract.py reads this file and names what a release moved.
 """
 
-import contextlib
+import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
@@ -11,8 +11,8 @@ from typing import Any
 
 import jax
 import keras
-from dist_common import Mode, Model, Tree
-from dist_common.training import hook, layers_of
+from dist_common import Mode, Model, Tree, setting
+from dist_common.training import QuickToClose, hook, layers_of
 from jax._src import distributed, xla_bridge
 from jaxlib import _jax
 from keras.src.backend.jax import distribution_lib, rnn, trainer
@@ -21,6 +21,7 @@ from keras.src.backend.jax.ops import numpy as jax_numpy
 from keras.src.layers.convolutional.base_conv import BaseConv
 from keras.src.layers.pooling.base_pooling import BasePooling
 from keras.src.models.model import Trainer
+from keras.src.trainers.data_adapters.tf_dataset_adapter import TFDatasetAdapter
 
 from ._transfers import put, to_host
 
@@ -161,21 +162,20 @@ def sharding_of(variable: Any) -> Any:
     return getattr(variable._layout, "backend_layout", variable._layout)
 
 
+def batches_of(adapter: Any) -> Iterator[Tree]:
+    if isinstance(adapter, TFDatasetAdapter):
+        adapter = copy.copy(adapter)
+        adapter._dataset = QuickToClose(adapter.get_tf_dataset())
+    yield from adapter.get_jax_iterator()
+
+
 def shuffle_settings(adapter: Any) -> tuple[int, int, bool]:
     """An array adapter's row count, its seed for this epoch, and whether batches stay put."""
     return adapter._num_samples, adapter._epoch, adapter._shuffle == "batch"
 
 
 _in_bound_step = ContextVar("in_bound_step", default=False)
-
-
-@contextlib.contextmanager
-def in_bound_step() -> Iterator[None]:
-    token = _in_bound_step.set(True)
-    try:
-        yield
-    finally:
-        _in_bound_step.reset(token)
+in_bound_step = functools.partial(setting, _in_bound_step, True)
 
 
 def _cudnn_in_float32_only(

@@ -1,6 +1,7 @@
 """Devices, and the placing of state and data on them."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -119,10 +120,7 @@ class JaxTopology(Topology):
         return JaxExecutor(model, mode, self, self._sharding)
 
     def batches(self, adapter: Any) -> Callable[[], Iterable[Tree]]:
-        def read() -> Iterator[Tree]:
-            yield from adapter.get_jax_iterator()
-
-        return read
+        return functools.partial(_keras.batches_of, adapter)
 
     def row_order(self, adapter: Any) -> Callable[[], Rows]:
         def order() -> Rows:

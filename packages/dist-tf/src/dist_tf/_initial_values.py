@@ -3,32 +3,20 @@
 TensorFlow sends the chief's to all, so a rank that built a model by itself would wait for good.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-from dist_common import Group
+from dist_common import Group, setting
 from dist_common.training import hook
 
 from . import _keras
 
 _in_our_scope = ContextVar("in_our_scope", default=False)
 _for_keras = ContextVar("for_keras", default=False)
-
-
-@contextlib.contextmanager
-def _set(flag: ContextVar[bool]) -> Iterator[None]:
-    token = flag.set(True)
-    try:
-        yield
-    finally:
-        flag.reset(token)
-
-
 #: Inside, each rank gives Keras's variables its own values. They are agreed on before a step.
-made_by_each_rank = functools.partial(_set, _in_our_scope)
+made_by_each_rank = functools.partial(setting, _in_our_scope, True)
 
 
 def watch(strategy: Any, group: Group) -> None:
@@ -43,7 +31,7 @@ def watch(strategy: Any, group: Group) -> None:
 
 
 def _initialize(stock: Callable[..., None], variable: Any, value: Any) -> None:
-    with _set(_for_keras):
+    with setting(_for_keras, True):
         stock(variable, value)
 
 

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 from dist_common import Executor, Group, Layout, Mode, Model, Rows, Topology, Tree, detect
-from dist_common.training import map_arrays, optimizers_of, variables_of
+from dist_common.training import QuickToClose, map_arrays, optimizers_of, variables_of
 
 from . import _keras
 from ._executor import TfExecutor
@@ -98,8 +98,8 @@ class TfTopology(Topology):
             )
         specs = keras.tree.flatten(dataset.element_spec)
         if distributed or any(isinstance(spec, tf.OptionalSpec) for spec in specs):
-            return lambda: (map_arrays(_plain, batch) for batch in dataset)
-        return lambda: dataset
+            return lambda: (map_arrays(_plain, batch) for batch in QuickToClose(dataset))
+        return lambda: QuickToClose(dataset)
 
     def row_order(self, adapter: Any) -> Callable[[], Rows]:
         # Keras traces its shuffle once per call, so on TensorFlow every epoch has the same order.

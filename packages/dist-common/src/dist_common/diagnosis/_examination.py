@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from .._builds import missing_support
+from .._builds import left_out_by, missing_support
 from .._hardware import Hardware
 from .._plan import Inventory, Plan, decide
 from .._request import Request
@@ -12,7 +12,6 @@ from ..cluster import Cluster, detect_cluster
 
 _KERAS = "3.16."
 _UNIMPORTABLE_HUBS = tuple(f"0.{minor}." for minor in range(26, 33))
-_PLATFORMS = {"gpu": {"cuda", "gpu"}, "tpu": {"tpu"}}
 
 
 @dataclass(frozen=True)
@@ -97,11 +96,12 @@ def _inventory(
     """What the framework would count once it has started."""
     present = {"gpu": len(hardware.gpus), "tpu": hardware.tpu.chips if hardware.tpu else 0}
     counts, obstacles = {"cpu": request.num_devices or _virtual_cpus(backend, environ)}, {}
-    platforms = environ.get("JAX_PLATFORMS", "").strip() if backend == "jax" else ""
+    platforms = environ.get("JAX_PLATFORMS") if backend == "jax" else None
     for kind in filter(present.get, present):
-        if platforms and not _PLATFORMS[kind] & set(platforms.split(",")):
-            obstacles[kind] = f"JAX_PLATFORMS={platforms!r} leaves it out. Unset that variable"
-        elif obstacle := missing_support(backend, kind, hardware, versions):
+        obstacle = left_out_by(platforms, kind) or missing_support(
+            backend, kind, hardware, versions
+        )
+        if obstacle:
             obstacles[kind] = obstacle
         else:
             counts[kind] = present[kind]

@@ -13,11 +13,13 @@ from ._keras import (
 from ._policy import policy_scope, set_policy
 from ._sampling import first_batches
 from ._state import optimizers_of, state_bytes, variables_of, with_inner
+from ._tf_data import QuickToClose
 from ._trees import arrays_in, first_array, map_arrays, row_count, signature
 
 __all__ = [
     "BACKEND_RANDOM",
     "FILE_FUNCTIONS",
+    "QuickToClose",
     "Trainer",
     "arrays_in",
     "bind",

@@ -11,7 +11,7 @@ import keras
 from .._contract import Model
 from .._per_process import unmarked
 from .._process import Process
-from .._runtime import Runtime
+from .._runtime import Runtime, open_scope
 from . import _keras, _loop, _writers
 from ._bound import Bound
 from ._marks import lift_marks_for_overrides, with_marks_back
@@ -77,6 +77,8 @@ def _binding(model: Model) -> Bound | None:
     if bound is not None and bound.runtime.topology.user_defined:
         return bound
     runtime = _process.ambient(launched=bound is None) if _process else None
+    if bound and runtime and runtime.topology is bound.runtime.topology and not open_scope.get():
+        return bound  # The scope of its own strategy has no options to put in place of its own.
     return _bind(model, runtime) if runtime else bound
 
 
@@ -149,8 +151,8 @@ def _dispatch(
     if method := _keras.overrides_step_function(model):
         warnings.warn(
             f"{type(model).__name__} overrides {method}, so it runs in Keras's own loop: it is "
-            "not tuned, and on several devices its numbers may differ from one device's. "
-            "Override train_step, test_step or predict_step instead.",
+            "neither tuned nor checkpointed, and on several devices its numbers may differ from "
+            "one device's. Override train_step, test_step or predict_step instead.",
             stacklevel=3,
         )
         with bound.runtime.topology.scope():

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
+from .._context import setting
 from .._contract import Model
 from .._per_process import PerProcess
 from . import _keras
@@ -35,11 +36,8 @@ def _lift(method: str, stock: Callable[..., Any], model: Model, *args: Any, **kw
     if not names:
         return stock(model, *args, **kwargs)
     args, kwargs = _with_each(lambda mark: mark.data, names, args, kwargs)
-    token = _lifted.set((model, method, names))
-    try:
+    with setting(_lifted, (model, method, names)):
         return stock(model, *args, **kwargs)
-    finally:
-        _lifted.reset(token)
 
 
 def _is_arrays(data: Any) -> bool:

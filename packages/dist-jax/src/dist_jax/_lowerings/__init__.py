@@ -1,12 +1,11 @@
 """Equivalent ways to compute slow layers. They exist only while a step is traced."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from dist_common import Mode, Model
+from dist_common import Mode, Model, setting
 from dist_common.training import hook, layers_of
 
 from .. import _keras
@@ -21,6 +20,7 @@ LOWERINGS = (
     _depthwise.LOWERING,
 )
 _in_force: ContextVar[Sequence[str]] = ContextVar("lowerings", default=())
+in_force = functools.partial(setting, _in_force)
 
 
 def applicable(model: Model, mode: Mode, device_type: str) -> list[Lowering]:
@@ -37,15 +37,6 @@ def applicable(model: Model, mode: Mode, device_type: str) -> list[Lowering]:
 def compiler_options(names: Sequence[str]) -> dict[str, Any]:
     chosen = (lowering for lowering in LOWERINGS if lowering.name in names)
     return {key: value for lowering in chosen for key, value in lowering.compiler_options.items()}
-
-
-@contextlib.contextmanager
-def in_force(names: Sequence[str]) -> Iterator[None]:
-    token = _in_force.set(names)
-    try:
-        yield
-    finally:
-        _in_force.reset(token)
 
 
 def _choose(
