@@ -7,6 +7,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any, final
 
 import jax
@@ -24,6 +25,8 @@ from ._transfers import to_host
 
 # With 32 programs queued on several CPU devices, XLA's threads wait for each other for good.
 _MAX_QUEUED = 8
+# With a block in reserve, no lane waits for the others or for the host.
+_BLOCKS_IN_LANES = 2
 
 
 @final
@@ -42,7 +45,8 @@ class JaxExecutor(TunableExecutor):
         #: One array from the result of each step that may still be running.
         self._queued: collections.deque[Any] = collections.deque()
         self._left: list[weakref.ref[Any]] = []
-        self._in_lanes: Callable[[], Tree] | None = None
+        #: Unfinished blocks, oldest first, each with the place for its result.
+        self._in_lanes: collections.deque[tuple[_lanes.Finish, Future[Any]]] = collections.deque()
 
     @property
     def compilations(self) -> int:  # type: ignore[override]
@@ -143,7 +147,7 @@ class JaxExecutor(TunableExecutor):
         try:
             yield
         finally:
-            self._in_lanes = None
+            self._in_lanes.clear()
             _keras.hold_state(self._model, self._mode, saved)
 
     def run_batch(self, batch: Tree | Part, recipe: Recipe) -> Any:
@@ -161,9 +165,12 @@ class JaxExecutor(TunableExecutor):
             rows = self._send(block.rows, 1)
         if _lanes.NAME in recipe.rewrites:
             data, rows = jax.device_put((data, rows))  # Once for all lanes, while they are busy.
-            if finish := self._lanes_for(recipe).start(self._state(), data, rows, block.count):
-                self._in_lanes = functools.cache(lambda: self._keep(*finish()))
-                return self._in_lanes
+            if finish := self._lanes_for(recipe).start(
+                self._known_state(), data, rows, block.count
+            ):
+                self._in_lanes.append((finish, Future()))
+                self._wait_for_lanes(leaving=_BLOCKS_IN_LANES)
+                return self._in_lanes[-1][1]
         return self._run(self._program(recipe), data, rows, 0, block.count)
 
     def _lanes_for(self, recipe: Recipe) -> _lanes.Lanes:
@@ -173,10 +180,10 @@ class JaxExecutor(TunableExecutor):
             self._lanes[recipe] = _lanes.Lanes(self._model, self._mode, step, options)
         return self._lanes[recipe]
 
-    def _wait_for_lanes(self) -> None:
-        finish, self._in_lanes = self._in_lanes, None
-        if finish:
-            finish()
+    def _wait_for_lanes(self, leaving: int = 0) -> None:
+        while len(self._in_lanes) > leaving:
+            finish, result = self._in_lanes.popleft()
+            result.set_result(self._keep(*finish(self._known_state())))
 
     def _send(self, tree: Tree, row_axis: int = 0) -> Tree:
         if isinstance(tree, Part):
@@ -185,6 +192,9 @@ class JaxExecutor(TunableExecutor):
 
     def _state(self) -> State:
         self._wait_for_lanes()
+        return self._known_state()
+
+    def _known_state(self) -> State:
         if held := _keras.held_state(self._model, self._mode):
             return held
         _keras.unshare(itertools.chain(*self._variables))
@@ -202,7 +212,11 @@ class JaxExecutor(TunableExecutor):
         return result
 
     def fetch(self, result: Any) -> Tree:
-        return jax.tree.map(to_host, result() if callable(result) else result)
+        if isinstance(result, Future):
+            while not result.done() and self._in_lanes:
+                self._wait_for_lanes(leaving=len(self._in_lanes) - 1)
+            result = result.result(timeout=0)()
+        return jax.tree.map(to_host, result)
 
     def concatenate(self, parts: Sequence[Any]) -> Any:
         # A scalar output has no rows to join: one batch gives it as it is, several a vector.
@@ -213,6 +227,7 @@ class JaxExecutor(TunableExecutor):
             self._wait_for_lanes()
         finally:
             self._queued.clear()
+            self._in_lanes.clear()
             _keras.release_state(self._model, self._mode, self._variables)
         if self._mode == "predict":
             variables = itertools.chain(*self._variables)

@@ -25,7 +25,13 @@ PROMISE = 0.4
 _MAX_LANES = 8
 #: For the activations and results of all lanes together.
 _MAX_BYTES = 256 << 20
-_threads = ThreadPoolExecutor(_MAX_LANES, thread_name_prefix="keras-dist-lane")
+#: Waits for a block. From the state before it, gives what makes its result, and the state after.
+Finish = Callable[[State], tuple[Callable[[], Tree], State]]
+
+
+@functools.cache
+def _threads(lanes: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(lanes, thread_name_prefix="keras-dist-lane")
 
 
 def applies(model: Model, mode: Mode) -> bool:
@@ -45,32 +51,34 @@ class Lanes:
         self._running: list[Future[Tree]] = []
         self._logs = jax.jit(self._logs_from)
 
-    def start(
-        self, state: State, data: Tree, rows: Any, count: int
-    ) -> Callable[[], tuple[Tree, State]] | None:
-        """What waits for the result and the new state. None if the steps must run in turn."""
+    def start(self, state: State, data: Tree, rows: Any, count: int) -> Finish | None:
+        """Only the weights are read, so earlier blocks may be unfinished.
+
+        None if the steps must run in turn.
+        """
         if (key := signature((data, rows))) not in self._programs:
             self._programs[key] = self._compile(state, data, rows)
         program, lanes = self._programs[key]
         if lanes < 2:
             return None
-        lanes = max(1, min(lanes, count))
+        threads, lanes = _threads(lanes), max(1, min(lanes, count))
         spans = list(itertools.pairwise(count * lane // lanes for lane in range(lanes + 1)))
 
         def run(start: int, stop: int) -> Tree:
             stacks = program(state, data, rows, start, stop)
             return jax.tree.map(lambda stack: np.asarray(stack)[start:stop], stacks)
 
-        running = self._running = [_threads.submit(run, *span) for span in spans]
+        running = self._running = [threads.submit(run, *span) for span in spans]
 
-        def finish() -> tuple[Tree, State]:
+        def finish(before: State) -> tuple[Callable[[], Tree], State]:
             parts = [lane.result() for lane in running]
             running.clear()  # The lanes outlive the call, and must not keep its results.
             stacks = jax.tree.map(lambda *pieces: np.concatenate(pieces), *parts)
             if self._mode == "predict":
-                return stacks, state
-            totals = jax.device_put(list(map(_added_in_order, state[2], stacks)))
-            return self._logs(totals), (*state[:2], totals)
+                return lambda: stacks, before
+            # The totals stay on the host, and few blocks' logs are ever asked for.
+            totals = list(map(_added_in_order, before[2], stacks))
+            return lambda: self._logs(totals), (*before[:2], totals)
 
         return finish
 
@@ -106,4 +114,4 @@ class Lanes:
 
 def _added_in_order(total: Any, parts: np.ndarray[Any, Any]) -> Any:
     """So that the sum does not depend on how the steps fell into blocks and lanes."""
-    return np.concatenate([np.asarray(total)[None], parts]).cumsum(0, dtype=parts.dtype)[-1]
+    return np.concatenate([np.asarray(total)[None], parts]).cumsum(0, dtype=parts.dtype)[-1, ...]

@@ -39,7 +39,9 @@ _DISPATCH_SECONDS = {"jax": 1e-4, "tensorflow": 4e-4}
 _MAX_REHEARSAL_BYTES = 1 << 30
 _BUDGET_SHARE = 0.05
 _XLA_COMPILES_SLOWER = 2
-_BURST_SECONDS = 0.02
+# The more work is ahead, the longer a burst: a short one is at the mercy of its start and end.
+_BURST_SHARE = 0.002
+_MIN_BURST_SECONDS, _MAX_BURST_SECONDS = 0.02, 0.1
 _BURSTS = 3
 # A candidate has to win by more than the noise, and is dropped at once when far behind.
 _WINS_BELOW = 0.95
@@ -202,14 +204,16 @@ class Tuner:
                     continue
                 started = self._clock()
                 if not settled:
-                    stock = best = leader.steady(best)
+                    stock = best = leader.steady(best, self._steps_asked)
                     settled = True
                 candidate = trial(recipe)
                 seconds = self._time(candidate, recipe, best)
                 # A trial leaves out the feeding of each step, so a loop wins a tie.
                 margin = 1 if recipe.fused > candidates[winner].fused else _WINS_BELOW
                 if _CLEAR_WIN * best < seconds < margin * best:
-                    best = leader.steady(best)  # It may have been timed at a busy moment.
+                    best = leader.steady(
+                        best, self._steps_asked
+                    )  # It may have been timed at a busy moment.
                 if seconds < margin * best:
                     leader, winner, best, spent = candidate, index, seconds, 0.0
                 else:
@@ -223,9 +227,9 @@ class Tuner:
             if seconds < compiling / 2:  # A verdict lasts, so one hiccup must not decide it.
                 seconds = min(seconds, candidate.seconds_per_step(1))
             # One short step says too little: it pays for a dispatch and for cold caches.
-            if seconds > _LOSES_ABOVE * best + _BURST_SECONDS:
+            if seconds > _LOSES_ABOVE * best + _MIN_BURST_SECONDS:
                 return seconds
-            return candidate.steady(seconds)
+            return candidate.steady(seconds, self._steps_asked)
         except Exception as error:  # Whatever the compiler rejects, stock's way still runs.
             logger.debug("%s: %s failed: %s", self._label, recipe, error)
             return math.inf
@@ -258,7 +262,9 @@ class _Trial:
         self._executor.fetch(result)
         return (self._clock() - started) / steps
 
-    def steady(self, estimate: float) -> float:
+    def steady(self, estimate: float, steps_ahead: int) -> float:
         for _ in range(_BURSTS):
-            estimate = min(estimate, self.seconds_per_step(math.ceil(_BURST_SECONDS / estimate)))
+            burst = _BURST_SHARE * estimate * steps_ahead
+            burst = min(max(_MIN_BURST_SECONDS, burst), _MAX_BURST_SECONDS)
+            estimate = min(estimate, self.seconds_per_step(math.ceil(burst / estimate)))
         return estimate
