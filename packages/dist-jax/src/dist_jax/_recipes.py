@@ -24,7 +24,9 @@ def candidates(model: Model, mode: Mode, device_type: str, is_one_device: bool) 
     # Stock's own computation comes first in case the user has asked for many steps.
     recipes += [Recipe(True, True, rewrites) for rewrites in dict.fromkeys([(), names])]
     if device_type == "cpu" and is_one_device and _lanes.applies(model, mode):
-        recipes.append(Recipe(True, True, (*names, _lanes.NAME), _lanes.PROMISE))
+        # YNNPACK's products would compete with the lanes for cores; a loop's convolutions need it.
+        kernels = () if convolves else (_PLAIN_KERNELS,)
+        recipes.append(Recipe(True, True, (*names, *kernels, _lanes.NAME), _lanes.PROMISE))
     return recipes
 
 
