@@ -180,7 +180,9 @@ def test_a_crash_loses_only_the_steps_since_the_last_save(run, tmp_path, monkeyp
 
 @pytest.mark.backend("tensorflow")
 def test_a_strategys_scope_leaves_a_model_its_checkpoint_folder(tmp_path):
-    with tf.distribute.MirroredStrategy().scope():
+    # TensorFlow's collectives collide with those of another test's strategy of another size.
+    reduction = tf.distribute.ReductionToOneDevice()
+    with tf.distribute.MirroredStrategy(cross_device_ops=reduction).scope():
         with dist.scope(checkpoint_dir=tmp_path):
             model = compiled()
         fit(model)
