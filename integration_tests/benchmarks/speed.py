@@ -42,6 +42,15 @@ def seconds(run):
     return time.perf_counter() - started
 
 
+class WaitsForEachStep(keras.callbacks.Callback):
+    """Keras fetches the logs before it calls a batch hook."""
+
+    def on_train_batch_end(self, batch, logs=None):
+        pass
+
+    on_test_batch_end = on_train_batch_end
+
+
 class Trial:
     """One model, method and kind of input. A contender is a function that makes one pass."""
 
@@ -65,9 +74,9 @@ class Trial:
         several = self.runtime.num_replicas_in_sync > 1 and self.runtime.world_size == 1
         scope = stock_scope(self.runtime) if several else contextlib.nullcontext
         keras.config.set_dtype_policy(policy or "float32")
-        # Left to run ahead, stock JAX deadlocks on virtual devices. This waits for every step.
+        # Left to run ahead, stock JAX deadlocks on virtual devices.
         jams = several and (self.runtime.backend, self.runtime.device_type) == ("jax", "cpu")
-        waiting = [keras.callbacks.TerminateOnNaN()] * jams
+        waiting = [WaitsForEachStep()] * jams
         with scope():
             run = self.one_pass(self.workload.compiled(**compile_options), steps, callbacks=waiting)
         keras.config.set_dtype_policy("float32")
