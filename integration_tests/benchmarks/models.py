@@ -116,7 +116,7 @@ CPU_MODELS = {
     "transformer": Workload(transformer, (32,), 16, 128, vocabulary=1000),
     "convnet": Workload(convnet, (28, 28, 1), 128, 48),
 }
-#: No lowering or constant of the tuner was chosen by looking at these.
+#: Not to be tuned for. docs/performance.md names the one choice that they had a part in.
 HELD_OUT_MODELS = {
     "gru": Workload(gru, (40, 16), 32, 128),
     "residual": Workload(residual, (16, 16, 3), 32, 64),
