@@ -74,7 +74,12 @@ class JaxBackend(Backend):
         return Inventory(counts, obstacles, self._group.size)
 
     def before_first_use(self, callback: Callable[[], object]) -> None:
-        hook_once(*_keras.JAX_START, callback)
+        def with_empty_caches() -> None:
+            # JAX starts inside a cached lookup of devices, which refuses to be entered again.
+            jax.clear_caches()
+            callback()
+
+        hook_once(*_keras.JAX_START, with_empty_caches)
 
     def topology(self, layout: Layout) -> Topology:
         return topology_for(layout, self._group or Group())

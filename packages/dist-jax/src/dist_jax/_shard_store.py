@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import orbax.checkpoint as ocp
 import tensorstore
 from dist_common import ShardStore, StoredArray
-from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec, make_single_device_sharding
 
 from ._distributions import axis_to_shard
 
@@ -59,7 +59,7 @@ class OrbaxStore(ShardStore):
     def _sharding_for(self, shape: Sequence[int]) -> Any:
         """The variables may not exist yet, so arrays arrive spread as thinly as they can be."""
         if self._mesh is None:
-            return SingleDeviceSharding(jax.local_devices()[0])
+            return make_single_device_sharding(jax.local_devices()[0])
         chosen = axis_to_shard(shape, self._mesh.size)
         axes = [self._mesh.axis_names if axis == chosen else None for axis in range(len(shape))]
         return NamedSharding(self._mesh, PartitionSpec(*axes))
