@@ -85,6 +85,14 @@ def test_the_launchers_options_hold_under_a_strategy(tmp_path):
     assert list(tmp_path.glob("kept/*.ckpt"))
 
 
+@pytest.mark.backend("tensorflow")
+@pytest.mark.parametrize("moment", ["while connecting", "afterwards"])
+def test_sigterm_is_not_left_to_tensorflows_coordination_service(moment):
+    finished = run_python(*LAUNCH, "-n", 2, JOBS / "terminated.py", moment, check=False)
+    assert finished.returncode == 143, finished.stderr
+    assert "carried on" not in finished.stdout
+
+
 @pytest.mark.parametrize("how", ["--get-strategy", "--connect-first"])
 def test_processes_started_by_hand(how):
     addresses = [f"127.0.0.1:{port}" for port in free_ports(2)]

@@ -316,6 +316,12 @@ def configure_coordination(leader: str, tasks: dict[str, int], seconds: float) -
     )
 
 
+def preempted_task(seconds: int) -> str:
+    """The first whose SIGTERM the coordination service has caught. Raises if none comes in time."""
+    key = "TF_DEFAULT_PREEMPTION_NOTICE_KEY"
+    return str(context.context().get_config_key_value(key, 1000 * seconds))
+
+
 @contextlib.contextmanager
 def worker_devices(device_type: str, count: int) -> Iterator[None]:
     """Left alone, a multi-worker strategy takes all GPUs, or else a single CPU device."""

@@ -18,6 +18,7 @@ from dist_common.cluster import (
 
 from . import _keras
 from ._loopback import kept_on_loopback
+from ._sigterm import sigterm_kept
 
 
 def resolver_for(cluster: Cluster) -> Any:
@@ -83,5 +84,6 @@ class Workers:
             _keras.unused_collective_keys(kind),
             _keras.worker_devices(layout.device_type.upper(), layout.num_devices),
             kept_on_loopback(self.cluster),
+            sigterm_kept(self.cluster),
         ):
             return kind(resolver_for(self.cluster))

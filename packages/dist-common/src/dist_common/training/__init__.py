@@ -12,6 +12,7 @@ from ._keras import (
 )
 from ._policy import policy_scope, set_policy
 from ._sampling import first_batches
+from ._signals import handling
 from ._state import optimizers_of, state_bytes, variables_of, with_inner
 from ._tf_data import QuickToClose
 from ._trees import arrays_in, first_array, map_arrays, row_count, signature
@@ -25,6 +26,7 @@ __all__ = [
     "bind",
     "first_array",
     "first_batches",
+    "handling",
     "hook",
     "hook_once",
     "install",

@@ -8,7 +8,7 @@ from typing import Any, final
 
 
 @contextlib.contextmanager
-def handling(number: signal.Signals, handler: Callable[..., None]) -> Iterator[None]:
+def handling(number: signal.Signals, handler: Callable[..., Any] | int | None) -> Iterator[None]:
     outer = signal.getsignal(number)
     # Only the main thread gets signals, and a handler set from C could not be put back.
     if threading.current_thread() is not threading.main_thread() or outer is None:

@@ -1,0 +1,32 @@
+"""Takes SIGTERM back from TensorFlow's coordination service, which notes it and carries on."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Iterator
+
+import tensorflow as tf
+from dist_common import Cluster
+from dist_common.training import handling
+
+from . import _keras
+
+# The service looks once a second whether it has caught one.
+_NOTICE_SECONDS = 2
+
+
+@contextlib.contextmanager
+def sigterm_kept(cluster: Cluster) -> Iterator[None]:
+    """Around the start of the service. A signal that it catches meanwhile is sent again."""
+    with handling(signal.SIGTERM, signal.getsignal(signal.SIGTERM)):
+        yield
+    if cluster.world_size > 1:
+        # No daemon, which would abort the process if it left TensorFlow as Python ends.
+        threading.Thread(target=_pass_on, args=cluster.task, name="keras-dist-sigterm").start()
+
+
+def _pass_on(job: str, index: int) -> None:
+    with contextlib.suppress(tf.errors.OpError):
+        if _keras.preempted_task(_NOTICE_SECONDS) == f"/job:{job}/task:{index}":
+            os.kill(os.getpid(), signal.SIGTERM)
