@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import keras
 from dist_common import Mode, Model, Tree, setting
-from dist_common.training import QuickToClose, hook, layers_of, map_arrays
+from dist_common.training import QuickToClose, hook, layers_of
 from jax._src import distributed, xla_bridge
 from jaxlib import _jax
 from keras.src.backend.jax import distribution_lib, rnn, trainer
@@ -70,15 +70,10 @@ def needs_building(model: Model, mode: Mode) -> bool:
 
 def build(model: Model, mode: Mode, batch: Tree) -> None:
     if mode != "predict":
-        model._symbolic_build(data_batch=map_arrays(_as_on_device, batch))
+        model._symbolic_build(data_batch=batch)
         return
     with keras.StatelessScope():
         model(keras.utils.unpack_x_y_sample_weight(batch)[0])
-
-
-def _as_on_device(array: Any) -> Any:
-    """Stock Keras builds on a batch whose 64-bit types JAX has already narrowed, or kept."""
-    return jax.eval_shape(lambda same: same, keep_64_bits(array))
 
 
 def reports_own_metrics_only(model: Model) -> bool:
