@@ -127,6 +127,33 @@ def test_collectives(launch):
     assert launch(code, "-n", "3", prelude=JOIN) == (0, "[0, 1, 2]\n", "")
 
 
+def test_a_call_is_made_together_only_if_every_rank_makes_it(launch):
+    code = """
+        from dist_common.cluster import _group
+        started = time.monotonic()
+        assert group.all_make("predict") and group.all_make("evaluate")
+        for alone in range(3):
+            assert group.rank != alone or not group.all_make("predict")
+            assert group.gather(group.rank) == [0, 1, 2]
+        assert not group.all_make(f"predict {group.rank == 2}")
+        assert not group.all_make("predict")
+        group.barrier()
+        assert group.all_make("predict")
+        assert time.monotonic() - started < _group._OFFER_SECONDS
+
+        _group._OFFER_SECONDS = 0.1
+        while group.rank == 1 and not os.path.exists("gave up"):
+            time.sleep(0.01)
+        assert not any(group.all_make("predict") for _ in range(3))
+        open("gave up", "w").close()
+        group.barrier()
+
+        _group._OFFER_SECONDS = 600
+        assert group.rank or not group.all_make("predict")
+    """
+    assert launch(code, "-n", "3", prelude=JOIN) == (0, "", "")
+
+
 def test_two_launchers_make_one_job(start):
     options = ["-n", "2", "--hosts", f"localhost:{free_ports(1)[0]}, localhost", "--host-rank"]
     hosts = [

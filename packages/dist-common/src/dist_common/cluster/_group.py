@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar, final
 
+from ..ranks import Offers
 from ._cluster import LOOPBACK
 from ._failure import describe, end_process
 from ._link import Link
@@ -25,6 +26,8 @@ _SETTLE_SECONDS = 3.0
 _FAREWELL_SECONDS = 1.0
 # A chief that has not begun by then may be waiting for the asker in a collective.
 _BEGIN_SECONDS = 10.0
+# A rank that has not offered by then may be waiting for the others in a way that we cannot see.
+_OFFER_SECONDS = 10.0
 
 
 @final
@@ -47,6 +50,9 @@ class Group:
         self._notices: dict[Hashable, Any] = {}
         self._askers: list[tuple[Link, tuple[int, Hashable, int]]] = []
         self._begun: Hashable = None
+        self._offers = Offers(self.size, self._rule)
+        self._offering = threading.Lock()
+        self._rulings: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._raised: dict[int, str] = {}
         self._own_error: BaseException | None = None
         self._settled = threading.Event()
@@ -79,8 +85,9 @@ class Group:
             self._calls += 1
             self._uses.clear()
             self._answer_askers()
+            self._offers.decline_below(self._calls)
         if self.rank:
-            self._links[0].send("reply", (call, part))
+            self._links[0].send("part", (self._calls, call, part))
             calls, result = self._inboxes[self._links[0]].get()
         else:
             arrivals = [(call, part), *(inbox.get() for inbox in self._inboxes.values())]
@@ -95,6 +102,41 @@ class Group:
                 f"{calls[strays[0]]}. Make the same calls on every rank, in the same order."
             )
         return result
+
+    def all_make(self, topic: str) -> bool:
+        """Offers to make a call together. True, on all, if that is every rank's next move.
+
+        After a False, every offer gets False at once until the ranks' next exchange.
+        """
+        if self.size == 1:
+            return True
+        with self._offering:
+            count = self._calls
+            self._offer(count, topic)
+            try:
+                return self._rulings.get(timeout=_OFFER_SECONDS)
+            except queue.Empty:
+                self._offer(count, None)
+                return self._rulings.get()
+
+    def _offer(self, count: int, topic: str | None) -> None:
+        if self.rank:
+            self._links[0].send("offer", (count, topic))
+        else:
+            self._note_offer(0, count, topic)
+
+    def _note_offer(self, rank: int, count: int, topic: str | None) -> None:
+        with self._state:
+            if topic is None:
+                self._offers.withdraw(rank, count)
+            else:
+                self._offers.add(rank, count, topic)
+
+    def _rule(self, rank: int, together: bool) -> None:
+        if rank:
+            self._links[rank - 1].send("ruling", together)
+        else:
+            self._rulings.put(together)
 
     def chief_does(self, topic: Hashable, work: Callable[[], T]) -> T | None:
         """The chief's result, once it has done the work. Unlike a barrier, any rank may skip this.
@@ -181,6 +223,7 @@ class Group:
     def _start_afresh(self) -> None:
         self._inboxes = {link: queue.SimpleQueue() for link in self._links}
         self._calls, self._uses, self._notices, self._askers = 0, Counter(), {}, []
+        self._offers.start_afresh()
 
     def fail(self, error: BaseException) -> NoReturn:
         """Ends the job over an error that nothing caught."""
@@ -208,9 +251,17 @@ class Group:
     def _on_message(self, link: Link, message: tuple[str, Any]) -> None:
         kind, content = message
         if kind in ("reply", "answer"):
-            if self.rank and kind == "reply" and set(content[0]) == {_LEAVING}:
+            if kind == "reply" and set(content[0]) == {_LEAVING}:
                 self._left = True  # Before the chief's connection closes.
             self._inboxes[link].put(content)
+        elif kind == "part":
+            with self._state:
+                self._offers.decline_below(content[0])
+            self._inboxes[link].put(content[1:])
+        elif kind == "offer":
+            self._note_offer(link.peer, *content)
+        elif kind == "ruling":
+            self._rulings.put(content)
         elif kind == "ask":
             with self._state:
                 self._askers.append((link, content))
