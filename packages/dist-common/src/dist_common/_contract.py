@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -158,6 +158,8 @@ class Topology(ABC):
     group: Group
     #: Laid out by the user, so that a model stays here whatever scope it is used in.
     user_defined = False
+    #: Whether Keras copies array input when a call opens it, and so misses later changes.
+    snapshots_arrays = False
 
     @abstractmethod
     def scope(self) -> AbstractContextManager[Callable[[], None]]:
@@ -166,6 +168,14 @@ class Topology(ABC):
     @abstractmethod
     def outside_scope(self) -> AbstractContextManager[None]:
         """Suspends an open scope, for work that not every process does."""
+
+    def alone(self, model: Model) -> AbstractContextManager["Topology"]:
+        """Yields a topology on which this rank can run the model with no collective.
+
+        It has one device and an empty group, and is the same object every time. The model is
+        whole on this rank. Blocks may nest, and be open on any thread, also during a joint call.
+        """
+        return nullcontext(self)
 
     @abstractmethod
     def make_default(self) -> None:

@@ -13,7 +13,7 @@ from ._keras import (
 from ._policy import policy_scope, set_policy
 from ._sampling import first_batches
 from ._signals import handling
-from ._state import optimizers_of, state_bytes, variables_of, with_inner
+from ._state import agree_on_values, optimizers_of, state_bytes, variables_of, with_inner
 from ._tf_data import QuickToClose
 from ._trees import arrays_in, first_array, map_arrays, row_count, signature
 
@@ -22,6 +22,7 @@ __all__ = [
     "FILE_FUNCTIONS",
     "QuickToClose",
     "Trainer",
+    "agree_on_values",
     "arrays_in",
     "bind",
     "first_array",

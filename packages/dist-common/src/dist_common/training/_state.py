@@ -1,6 +1,7 @@
 """Everything that a model's steps can change."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -9,6 +10,7 @@ import keras
 import numpy as np
 
 from .._contract import Model, Topology
+from ..cluster import Group
 from ._trees import checksum
 
 
@@ -45,27 +47,38 @@ def variables_of(model: Model, optimizers: Iterable[Any] | None = None) -> list[
 
 def agree_on_state(model: Model, topology: Topology) -> None:
     """Where the processes set different values, as by an unseeded `adapt`, the chief's stand."""
-    group = topology.group
+    if topology.group.size > 1:
+        metrics = {id(variable) for variable in model.metrics_variables}
+        whole = (v for v in variables_of(model) if not topology.spans_processes(v))
+        agree_on_values([v for v in whole if id(v) not in metrics], topology.group)
+
+
+def agree_on_values(variables: Iterable[Any], group: Group) -> list[Any]:
+    """Gives Keras's or a framework's variables the chief's values. Returns those that differed."""
     if group.size == 1:
-        return
-    metrics = {id(variable) for variable in model.metrics_variables}
-    variables = [
-        variable
-        for variable in variables_of(model)
-        if id(variable) not in metrics
-        and variable.dtype != "string"
-        and not topology.spans_processes(variable)
-    ]
+        return []
+    variables = list(variables)
     own = [(tuple(v.shape), checksum(v.numpy())) for v in variables]
     chiefs, *others = group.gather(own, "the check of weights")
-    if any([shape for shape, _ in other] != [shape for shape, _ in chiefs] for other in others):
-        raise ValueError(
-            "The processes have built models with different weight shapes. Build the same model "
-            "on every rank; send a value that it depends on with runtime.broadcast."
-        )
-    for index, variable in enumerate(variables):
-        if any(other[index] != chiefs[index] for other in others):
-            variable.assign(group.broadcast(variable.numpy(), "the chief's weights"))
+    for rank, other in enumerate(others, 1):
+        shapes = ([shape for shape, _ in found] for found in (chiefs, other))
+        for index, (ours, theirs) in enumerate(itertools.zip_longest(*shapes)):
+            if ours != theirs:
+                raise ValueError(
+                    f"The ranks have built different models: variable {index} has the shape {ours} "
+                    f"on rank 0, but {theirs} on rank {rank}. Build the same model on every rank; "
+                    "send a value that it depends on with runtime.broadcast."
+                )
+    differing = [v for i, v in enumerate(variables) if any(o[i] != chiefs[i] for o in others)]
+    for variable in differing:
+        variable.assign(_chiefs_value(np.asarray(variable.numpy()), group))
+    return differing
+
+
+def _chiefs_value(own: np.ndarray[Any, Any], group: Group) -> np.ndarray[Any, Any]:
+    if own.dtype.kind in "OSUT":
+        return np.array(group.broadcast(own.tolist(), "the chief's weights"), object)
+    return group.broadcast(own, "the chief's weights")
 
 
 def state_bytes(variables: Iterable[Any]) -> int:

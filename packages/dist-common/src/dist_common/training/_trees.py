@@ -57,5 +57,11 @@ def size_in_bytes(tree: Tree) -> int:
 
 
 def checksum(tree: Tree) -> tuple[int, ...]:
-    flat = (np.ascontiguousarray(array).reshape(-1) for array in arrays_in(tree))
-    return tuple(zlib.crc32(array.view(np.uint8).data) for array in flat)
+    return tuple(zlib.crc32(_bytes_of(array)) for array in arrays_in(tree))
+
+
+def _bytes_of(array: Any) -> bytes | memoryview:
+    array = np.asarray(array)
+    if array.dtype.kind in "OSUT":  # Text, whose memory holds pointers or padding.
+        return repr(array.tolist()).encode()
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
