@@ -8,6 +8,7 @@ import weakref
 import dist_facade as dist
 import keras
 import pytest
+from dist_common.loop import _compile_choices
 from keras import layers, optimizers
 from keras.utils import clear_session
 
@@ -146,6 +147,46 @@ def test_clear_session_does_not_end_a_scope(scope, replicas):
         assert devices_of(model.weights[0]) == replicas
         clear_session()
     assert network().layers[0].compute_dtype == "float32"
+
+
+def test_what_the_user_sets_after_clear_session_stays(scope):
+    with scope(precision="mixed_bfloat16"):
+        clear_session()
+        keras.config.set_dtype_policy("float32")
+        own = None if ON_TENSORFLOW else keras.distribution.DataParallel()
+        keras.distribution.set_distribution(own)
+        assert network().layers[0].compute_dtype == "float32"
+        assert keras.distribution.distribution() is own
+        clear_session()
+        keras.config.dtype_policy()  # Merely reading it sets Keras's default.
+        assert network().layers[0].compute_dtype == "bfloat16"
+
+
+def test_a_subclass_keeps_its_own_keywords(scope):
+    class Bayesian(keras.Sequential):
+        def predict(self, x, **options):
+            return super().predict(x, verbose=0).shape, options
+
+    options = dict.fromkeys(["method", "model", "stock", "ours", "bound"], 1)
+    with scope():
+        bound = Bayesian([layers.Identity()])
+    for model in (bound, Bayesian([layers.Identity()])):
+        assert model.predict(table(2)[0], **options) == ((2, 6), options)
+    with pytest.raises(ValueError, match="not recognized"):
+        compiled(bound).evaluate(*table(), **options)
+
+
+@pytest.mark.parametrize("compile_", ["plain", "explicit", "unseen"])
+def test_choices_made_in_compile_before_the_scope_win(compile_, scope, force, dispatches, caplog):
+    force("fused")
+    model = compiled(**({"steps_per_execution": 1} if compile_ == "explicit" else {}))
+    if compile_ == "unseen":
+        _compile_choices._compiled.pop(model)  # As if the hooks had come later.
+    with scope(), caplog.at_level("INFO", "keras_dist"):
+        fit(model, batch_size=10)
+        fit(model, batch_size=10)
+    assert any(recipe.fused for recipe, _ in dispatches) == (compile_ == "plain")
+    assert caplog.text.count("Compile it inside the scope") == (compile_ == "unseen")
 
 
 def test_the_same_runtime_nests_and_another_raises(scope, replicas):

@@ -112,18 +112,19 @@ def test_arrays_too_large_to_keep_on_the_device(scope, monkeypatch):
     assert_same_as_stock(lambda: fit(compiled(), batch_size=10, shuffle="batch"), scope)
 
 
-def test_arrays_changed_in_place_between_epochs_are_seen(scope):
-    def train(one_call):
-        model, weights = compiled(), np.ones(len(X))
-        halve = keras.callbacks.LambdaCallback(
-            on_epoch_end=lambda *_: np.divide(weights, 2, weights)
-        )
-        for epochs in [2] if one_call else [1, 1]:
-            fit(model, X, Y, sample_weight=weights, epochs=epochs, callbacks=[halve], batch_size=10)
-        return model.get_weights()
+@pytest.mark.parametrize("hook", ["on_train_begin", "on_epoch_end"])
+def test_arrays_changed_in_place_are_seen_where_keras_sees_them(hook, scope):
+    def scenario():
+        y, held_out = Y.copy(), Y[:20].copy()
 
-    calls = iter([False, True])
-    assert_same_as_stock(lambda: train(next(calls)), scope)
+        def halve(*_):
+            y[:], held_out[:] = y / 2, held_out / 2
+
+        callbacks = [keras.callbacks.LambdaCallback(**{hook: halve})]
+        validation = X[:20], held_out
+        return fit(compiled(), X, y, validation_data=validation, callbacks=callbacks, batch_size=10)
+
+    assert_same_as_stock(scenario, scope)
 
 
 def test_batches_of_varying_length(scope):

@@ -179,7 +179,7 @@ class Topology(ABC):
 
     @abstractmethod
     def make_default(self) -> None:
-        """Like a scope that never ends, as far as the framework allows that."""
+        """Like a scope that never ends, as far as the framework allows. The user's own stays."""
 
     @abstractmethod
     def place(self, model: Model) -> None:

@@ -1,9 +1,11 @@
 """Everything that can be known without starting a framework."""
 
 from dataclasses import dataclass
+from typing import Any, final
 
 from ._hardware import Hardware, detect_hardware
 from .cluster import Cluster, detect_cluster
+from .data import _rank_reads
 
 
 @dataclass(frozen=True)
@@ -12,5 +14,25 @@ class Facts:
     cluster: Cluster
 
 
+@final
+class _WatchedCluster(Cluster):
+    """Notes that the script has read its rank."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("rank", "task"):
+            _rank_reads.note_read()
+        return super().__getattribute__(name)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Cluster) and vars(self) == vars(other)
+
+    __hash__ = Cluster.__hash__
+
+    def __repr__(self) -> str:
+        return repr(Cluster(**vars(self)))
+
+
 def detect() -> Facts:
-    return Facts(detect_hardware(), detect_cluster())
+    cluster = detect_cluster()
+    watched = _WatchedCluster(**vars(cluster)) if cluster.world_size > 1 else cluster
+    return Facts(detect_hardware(), watched)

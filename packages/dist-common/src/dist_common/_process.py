@@ -9,7 +9,7 @@ from ._hardware import Hardware, detect_hardware
 from ._log import logger
 from ._plan import Layout, Plan, decide
 from ._request import Request
-from ._runtime import Runtime, open_scope
+from ._runtime import Runtime, open_on_another_thread, open_scope
 from .cluster import detect_cluster
 
 
@@ -42,6 +42,10 @@ class Process:
             latest = self._latest
             self._launched = self.runtime_for(Request())
             self._latest = latest or self._launched
+            if not open_scope.get():
+                from .training import set_policy
+
+                set_policy(self._launched.plan.policy)
             self.restore_global_state()
         return self._launched
 
@@ -51,10 +55,10 @@ class Process:
             for restore in scope.restorers:
                 restore()
         elif self._launched:
-            from .training import set_policy
+            from .training import restore_policy
 
             self._launched.topology.make_default()
-            set_policy(self._launched.plan.policy)
+            restore_policy(self._launched.plan.policy)
 
     def _with_launch_options(self, request: Request) -> Request:
         default, options = Request(), self._launch_options or {}
@@ -101,13 +105,15 @@ class Process:
     def in_use(self) -> Runtime | None:
         return self.ambient(launched=False) or self._latest or self.ambient()
 
-    def ambient(self, launched: bool = True) -> Runtime | None:
+    def ambient(self, launched: bool = True, any_thread: bool = False) -> Runtime | None:
         """The runtime that a model binds to at this point of the program, if any.
 
-        Without `launched`, the launcher's scope around the whole script does not count.
+        Without `launched`, the launcher's scope around the whole script does not count. With
+        `any_thread`, a scope that is open on another thread does.
         """
         scope = open_scope.get()
-        runtime = scope.runtime if scope else self._launched_runtime() if launched else None
+        runtime = scope.runtime if scope else open_on_another_thread() if any_thread else None
+        runtime = runtime or (self._launched_runtime() if launched else None)
         topology = self.backend.native_topology(adopt=runtime is not None)
         if topology is None or (runtime and runtime.topology is topology):
             return runtime

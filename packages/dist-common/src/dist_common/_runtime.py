@@ -11,6 +11,7 @@ from ._contract import Backend, Topology
 from ._meter import Tally
 from ._plan import Plan
 from ._report import Report
+from .data import _rank_reads
 
 T = TypeVar("T")
 
@@ -39,6 +40,7 @@ class Runtime:
 
     @property
     def rank(self) -> int:
+        _rank_reads.note_read()
         return self.topology.group.rank
 
     @property
@@ -47,7 +49,7 @@ class Runtime:
 
     @property
     def is_chief(self) -> bool:
-        return self.rank == 0
+        return self.topology.group.rank == 0
 
     @property
     def report(self) -> Report:
@@ -100,7 +102,11 @@ class Runtime:
             policy_scope(self.plan.policy) as restore,
             setting(open_scope, OpenScope(self, (restore_devices, restore))),
         ):
-            yield self
+            _open_anywhere.append(self)
+            try:
+                yield self
+            finally:
+                _open_anywhere.remove(self)
 
     def __str__(self) -> str:
         plan, count = self.plan, self.num_replicas_in_sync
@@ -122,3 +128,15 @@ class OpenScope:
 
 
 open_scope: ContextVar[OpenScope | None] = ContextVar("open_scope", default=None)
+_open_anywhere: list[Runtime] = []
+
+
+def open_on_another_thread() -> Runtime | None:
+    """For a thread that has no scope of its own."""
+    runtimes = list(dict.fromkeys(_open_anywhere.copy()))
+    if len(runtimes) > 1:
+        raise RuntimeError(
+            "A model is being made on a thread with no scope, while other threads have scopes "
+            f"for {runtimes[0]} and for {runtimes[1]}. Enter the right one with runtime.scope()."
+        )
+    return runtimes[0] if runtimes else None

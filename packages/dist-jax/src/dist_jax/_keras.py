@@ -3,6 +3,7 @@
 integration_tests/test_keras_contract.py reads this file and names what a release moved.
 """
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -12,7 +13,7 @@ from typing import Any
 import jax
 import keras
 from dist_common import Mode, Model, Tree, setting
-from dist_common.training import QuickToClose, hook, layers_of
+from dist_common.training import QuickToClose, hook, layers_of, variables_of
 from jax._src import distributed, xla_bridge
 from jaxlib import _jax
 from keras.src.backend.jax import distribution_lib, rnn, trainer
@@ -149,6 +150,31 @@ def lay_out(variable: Any, distribution: Any | None) -> None:
         variable._value = put(variable._value, sharding_of(variable))
 
 
+@contextlib.contextmanager
+def own_copies(model: Model, device: Any) -> Iterator[None]:
+    """Inside, each replicated variable is just its copy on one device. No value is moved."""
+    sync(model)
+    taken = []
+    for variable in variables_of(model):
+        whole = variable._value
+        if isinstance(whole, jax.Array) and not whole.is_fully_addressable:
+            own = next(shard.data for shard in whole.addressable_shards if shard.device == device)
+            taken.append((variable, variable._layout, whole, own))
+            variable._layout, variable._value = None, own
+    try:
+        yield
+    finally:
+        sync(model)
+        for variable, layout, whole, own in taken:
+            if variable._value is not own:
+                devices = whole.sharding.addressable_devices
+                copies = [jax.device_put(variable._value, each) for each in devices]
+                whole = jax.make_array_from_single_device_arrays(
+                    whole.shape, whole.sharding, copies
+                )
+            variable._layout, variable._value = layout, whole
+
+
 def unshare(variables: Iterable[Any]) -> None:
     """After `a.assign(b)`, as with EMA, both hold one array, which a step on `a` would consume."""
     seen = set()
@@ -179,7 +205,7 @@ in_bound_step = functools.partial(setting, _in_bound_step, True)
 
 
 def _cudnn_in_float32_only(
-    stock: Callable[..., Any], inputs: Any, *args: Any, **kwargs: Any
+    stock: Callable[..., Any], /, inputs: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """JAX's cuDNN LSTM fails on 16-bit input only when lowered, too late for Keras's fallback."""
     if _in_bound_step.get() and inputs.dtype.itemsize < 4:

@@ -72,11 +72,12 @@ class JaxTopology(Topology):
         self._distribution = distribution
         self._sharding = DataSharding(distribution)
         self._shard_store: ShardStore | None = None
+        self._lone: JaxTopology | None = None
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[Callable[[], None]]:
         outer = keras.distribution.distribution()
-        self.make_default()
+        keras.distribution.set_distribution(self._distribution)
         try:
             yield self.make_default
         finally:
@@ -85,8 +86,17 @@ class JaxTopology(Topology):
     def outside_scope(self) -> AbstractContextManager[None]:
         return contextlib.nullcontext()  # A process can make variables by itself here.
 
+    @contextlib.contextmanager
+    def alone(self, model: Model) -> Iterator[Topology]:
+        if self._lone is None:
+            layout = Layout(self.layout.device_type, 1)
+            self._lone = JaxTopology(layout, self.devices[:1], None, Group())
+        with _keras.own_copies(model, self.devices[0]), self._lone.scope():
+            yield self._lone
+
     def make_default(self) -> None:
-        keras.distribution.set_distribution(self._distribution)
+        if keras.distribution.distribution() is None:
+            keras.distribution.set_distribution(self._distribution)
 
     def device_names(self) -> tuple[str, ...]:
         return tuple("CPU" if d.platform == "cpu" else d.device_kind for d in self.devices)

@@ -10,7 +10,7 @@ from ._keras import (
     layers_of,
     pythonify_logs,
 )
-from ._policy import policy_scope, set_policy
+from ._policy import policy_scope, restore_policy, set_policy
 from ._sampling import first_batches
 from ._signals import handling
 from ._state import agree_on_values, optimizers_of, state_bytes, variables_of, with_inner
@@ -36,6 +36,7 @@ __all__ = [
     "optimizers_of",
     "policy_scope",
     "pythonify_logs",
+    "restore_policy",
     "row_count",
     "runs_in_our_loop",
     "runtime_for",

@@ -8,7 +8,8 @@ from typing import Any, final
 import numpy as np
 
 from .._contract import Block, Rows, Topology, Tree
-from .._log import logger
+from ..cluster import Group
+from ..data._differences import accept_chiefs_table
 from . import _keras
 from ._feed import BlockFeed
 from ._memory import is_out_of_memory
@@ -37,11 +38,17 @@ class ArrayFeed(BlockFeed):
     """Items are batch numbers."""
 
     def __init__(
-        self, epochs: _keras.Epochs, passes: int, topology: Topology, table: Tree, shuffle: bool
+        self,
+        epochs: _keras.Epochs,
+        passes: int,
+        topology: Topology,
+        table: Tree,
+        shuffle: bool,
     ) -> None:
         super().__init__(epochs, passes)
         self._topology = topology
-        self._table = self._agreed(table)
+        self._table = table
+        self._is_snapshot = False
         self._on_device: Tree = None
         self._rows = len(arrays_in(table)[0])
         self._batch_size: int = min(epochs.data_adapter.batch_size, self._rows)
@@ -67,26 +74,19 @@ class ArrayFeed(BlockFeed):
     def leave_device(self) -> None:
         self.resident, self._on_device = False, None
 
-    def _agreed(self, table: Tree) -> Tree:
-        """An unseeded shuffle or split gives each process other arrays; the chief's stand."""
-        group = self._topology.group
-        if group.size == 1 or len(set(group.gather(checksum(table), "the check of arrays"))) == 1:
-            return table
-        if not group.rank:
-            logger.warning(
-                "The processes were given different arrays, so all use the chief's. If each "
-                "holds its own part of the data, pass it as dist.per_process(x)."
-            )
-        return group.broadcast(table, "the chief's arrays")
-
     def _resident_budget(self) -> float:
         if self._topology.layout.device_type == "cpu":
             return _CPU_RESIDENT_BYTES / self._topology.layout.num_devices
         return self._topology.free_bytes() * _ACCELERATOR_RESIDENT_SHARE
 
     def refresh(self) -> None:
-        self._table = self._agreed(_keras.dense_arrays(self.epochs.data_adapter))
-        self._on_device = None
+        if not self._topology.snapshots_arrays:
+            table = _keras.dense_arrays(self.epochs.data_adapter)
+            self._table, self._on_device = agreed_table(table, self._topology.group), None
+
+    def snapshot(self) -> None:
+        if not self._is_snapshot:
+            self._table, self._is_snapshot = map_arrays(np.copy, self._table), True
 
     def batch(self, item: int) -> Tree:
         rows = self._rows_in(slice(item * self._batch_size, (item + 1) * self._batch_size))
@@ -123,6 +123,14 @@ class ArrayFeed(BlockFeed):
         if self._on_device is None:
             self._on_device = self._topology.upload(self._table)
         return Block(self._on_device, count, stack(np.r_[rows].astype(np.int32), slice(None)))
+
+
+def agreed_table(table: Tree, group: Group) -> Tree:
+    """An unseeded shuffle or split gives each process other arrays; the chief's stand."""
+    if group.size == 1 or len(set(group.gather(checksum(table), "the check of arrays"))) == 1:
+        return table
+    accept_chiefs_table(table, group)
+    return group.broadcast(table, "the chief's arrays")
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import threading
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ from .._contract import Model
 from .._per_process import unmarked
 from .._process import Process
 from .._runtime import Runtime, open_scope
+from ..loop import _company, _compile_choices
 from . import _keras, _loop, _writers
 from ._bound import Bound
 from ._marks import lift_marks_for_overrides, with_marks_back
@@ -31,6 +33,7 @@ def install(process: Process) -> None:
     if installed:
         return
     _writers.install(_runtime_of)
+    _keras.hook(*_keras.SET_DEFAULT_POLICY, _keras.set_default_policy)
     _keras.hook(keras.Layer, "__init__", _construct_layer)
     _keras.hook(_keras.Trainer, "__init__", _construct_model)
     # Keras compares these two with the base class's to tell whether a subclass overrides them.
@@ -71,12 +74,15 @@ def _bind(model: Model, runtime: Runtime) -> Bound:
     return bound
 
 
-def _binding(model: Model) -> Bound | None:
-    """Using a model in a scope binds it; otherwise it keeps the binding that it has."""
+def _binding(model: Model, any_thread: bool = False) -> Bound | None:
+    """Using a model in a scope binds it; otherwise it keeps the binding that it has.
+
+    With `any_thread`, a scope that is open on another thread binds a model that has none.
+    """
     bound: Bound | None = vars(model).get(_ATTRIBUTE)
     if bound is not None and bound.runtime.topology.user_defined:
         return bound
-    runtime = _process.ambient(launched=bound is None) if _process else None
+    runtime = _process.ambient(bound is None, any_thread and bound is None) if _process else None
     if bound and runtime and runtime.topology is bound.runtime.topology and not open_scope.get():
         return bound  # The scope of its own strategy has no options to put in place of its own.
     return _bind(model, runtime) if runtime else bound
@@ -90,46 +96,43 @@ def _runtime_of(model: Model) -> Runtime | None:
 
 def _restore_after_clear_session() -> None:
     global _session
-    if _process and _session is not _keras.session_token():
+    if _process is None or _session is _keras.session_token():
+        return
+    # Keras's state is per thread, and only these threads had any of ours.
+    if open_scope.get() or threading.current_thread() is threading.main_thread():
         _session = _keras.session_token()
         _process.restore_global_state()
 
 
-def _construct_layer(stock: Callable[..., None], layer: Any, *args: Any, **options: Any) -> None:
+def _construct_layer(stock: Callable[..., None], layer: Any, /, *args: Any, **options: Any) -> None:
     _restore_after_clear_session()
-    runtime = _process.ambient() if _process else None
-    if runtime and options.get("dtype") is None and needs_float32(layer, runtime.plan):
-        options["dtype"] = "float32"
+    runtime = _process.ambient(any_thread=True) if _process else None
+    if runtime and runtime.plan.policy and options.get("dtype") is None:
+        if needs_float32(layer, runtime.plan):
+            options["dtype"] = "float32"
+        elif not _keras.policy_is_chosen():  # The scope's was set on another thread.
+            options["dtype"] = runtime.plan.policy
     stock(layer, *args, **options)
 
 
-def _construct_model(stock: Callable[[Model], None], model: Model) -> None:
+def _construct_model(stock: Callable[[Model], None], model: Model, /) -> None:
     _restore_after_clear_session()
     stock(model)
-    _binding(model)
+    _binding(model, any_thread=True)
 
 
-def _compile(stock: Callable[..., None], model: Model, *args: Any, **kwargs: Any) -> None:
-    bound = _binding(model)
-    if bound is None:
-        stock(model, *args, **kwargs)
-        return
-    given = inspect.signature(stock).bind(model, *args, **kwargs).arguments
+def _compile(stock: Callable[..., None], model: Model, /, *args: Any, **kwargs: Any) -> None:
+    bound = _binding(model, any_thread=True)
     stock(model, *args, **kwargs)
-    bound.explicit = {name for name, value in given.items() if not _is_auto(value)}
-    if is_mixed(bound.runtime.plan.policy):
+    given = inspect.signature(stock).bind(model, *args, **kwargs).arguments
+    _compile_choices.note_compile(model, given)
+    if bound and is_mixed(bound.runtime.plan.policy):
         keep_outputs_in_float32(model)
 
 
-def _is_auto(value: object) -> bool:
-    return isinstance(value, str) and value == "auto"
-
-
-def _compile_from_config(stock: Callable[..., None], model: Model, config: Any) -> None:
+def _compile_from_config(stock: Callable[..., None], model: Model, /, config: Any) -> None:
     stock(model, config)
-    if bound := _binding(model):
-        # A saved config spells out every default, which is not the user asking for it.
-        bound.explicit = set()
+    _compile_choices.note_loaded(model)
 
 
 def _add_in_full_precision(stock: Callable[..., Any], model: Model, term: Any) -> Any:
@@ -140,12 +143,12 @@ def _add_in_full_precision(stock: Callable[..., Any], model: Model, term: Any) -
 
 
 def _dispatch(
-    ours: Callable[..., Any], stock: Callable[..., Any], model: Model, *args: Any, **kwargs: Any
+    ours: Callable[..., Any], stock: Callable[..., Any], model: Model, /, *args: Any, **kwargs: Any
 ) -> Any:
     def run_stock() -> Any:
         return stock(model, *map(unmarked, args), **{k: unmarked(v) for k, v in kwargs.items()})
 
-    bound = _binding(model)
+    bound = _binding(model, any_thread=stock.__name__ == "fit")
     if bound is None:
         return run_stock()
     if method := _keras.overrides_step_function(model):
@@ -159,5 +162,6 @@ def _dispatch(
             bound.runtime.topology.place(model)
             return run_stock()
     args, kwargs = with_marks_back(model, stock.__name__, args, kwargs)
-    with bound.runtime.topology.group.together():
+    if bound.runtime.topology.group.size == 1:
         return ours(bound, *args, **kwargs)
+    return _company.call(stock.__name__, ours, bound, args, kwargs)

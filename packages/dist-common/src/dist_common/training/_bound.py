@@ -1,10 +1,17 @@
 """What a bound model keeps between calls."""
 
+import dataclasses
+import functools
+import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import final
 
-from .._contract import Mode, Model, Recipe
+from .._contract import Executor, Mode, Model, Recipe, Tree
+from .._log import logger
 from .._runtime import Runtime
+from ..loop import _compile_choices, _same_model
+from ..loop._turns import LoneTurn, Turn
 from . import _keras
 from ._feed import Feed
 from ._policy import is_mixed, keep_outputs_in_float32
@@ -16,37 +23,73 @@ class Bound:
     def __init__(self, model: Model, runtime: Runtime) -> None:
         self.model = model
         self.runtime = runtime
-        #: The arguments that the user gave to `compile`.
-        self.explicit: set[str] = set()
         #: The validation input of the `fit` in progress.
         self.validation: Feed | None = None
         #: Whether that `fit` has been told to save and end.
         self.interrupted: Callable[[], bool] = lambda: False
-        self._runners: dict[Mode, tuple[object, Runner]] = {}
+        #: Taken for each training or test step, and for all of a rank's lone `evaluate`.
+        self.metrics_lock = threading.RLock()
+        self._runners: dict[Mode, tuple[object, int, Runner]] = {}
+        self._lone: Bound | None = None
+        #: In the binding for lone calls, what takes the model out of the joint topology.
+        self.detach: Callable[[], AbstractContextManager[object]] | None = None
+        self._has_advised = False
 
     def move_to(self, runtime: Runtime) -> None:
-        self.runtime = runtime
+        self.runtime, self._lone = runtime, None
         self._runners.clear()
+
+    def alone(self) -> "Bound":
+        """The binding for calls that this rank makes without the others."""
+        if self._lone is None:
+            detach = functools.partial(self.runtime.topology.alone, self.model)
+            with Turn(_keras.layers_of(self.model), lambda: None), detach() as topology:
+                pass
+            plan = dataclasses.replace(self.runtime.plan, layout=topology.layout, profile_dir=None)
+            lone = Bound(self.model, Runtime(self.runtime.engine, plan, topology))
+            lone.detach, lone.metrics_lock = detach, self.metrics_lock
+            self._lone = lone
+        return self._lone
 
     def runner(self, mode: Mode) -> Runner:
         """Compiled programs last as long as Keras's own would: until the next `compile`."""
-        function = _keras.step_function(self.model, mode)
-        made_for, runner = self._runners.get(mode, (None, None))
-        if runner is None or made_for is not function:
+        function, generation = _keras.step_function(self.model, mode), _same_model.generation()
+        made_for, made_in, runner = self._runners.get(mode, (None, None, None))
+        if runner is None or made_for is not function or made_in != generation:
             if is_mixed(self.runtime.plan.policy):
                 keep_outputs_in_float32(self.model)
-            runner = Runner(self.model, mode, self.runtime, self._allows)
-            self._runners[mode] = function, runner
+            executor = self.runtime.topology.executor(self.model, mode)
+            turn = self._turn(mode, executor)
+            runner = Runner(self.model, mode, self.runtime, executor, turn, self._allows)
+            self._runners[mode] = function, generation, runner
+        return runner
+
+    def _turn(self, mode: Mode, executor: Executor) -> Turn | LoneTurn:
+        locks = () if mode == "predict" else (self.metrics_lock,)
+        turn = Turn(_keras.layers_of(self.model), executor.sync, *locks)
+        return LoneTurn(turn, self.detach) if self.detach else turn
+
+    def begin(self, mode: Mode, peek: Callable[[], Tree], checks_again: bool = True) -> Runner:
+        """Readies the model for a call. The ranks' models are compared at least the first time."""
+        topology = self.runtime.topology
+        if topology.group.size > 1:
+            runner_now = functools.partial(self.runner, mode)
+            return _same_model.begin_together(
+                self.model, mode, topology, runner_now, peek, checks_again
+            )
+        runner = self.runner(mode)
+        runner.begin(peek)
         return runner
 
     def _allows(self, recipe: Recipe) -> bool:
-        """What the user set, in `compile` or as an attribute, is not up for tuning."""
-        model = self.model
-        steps_fixed = "steps_per_execution" in self.explicit or model.steps_per_execution > 1
-        xla_fixed = (
-            "jit_compile" in self.explicit
-            or model.jit_compile != _keras.automatic_jit_compile(model)
-        )
-        return (not steps_fixed or recipe.fused == (model.steps_per_execution > 1)) and (
-            not xla_fixed or recipe.xla == bool(model.jit_compile)
-        )
+        if _compile_choices.allows(self.model, recipe):
+            return True
+        if not self._has_advised and _compile_choices.was_compiled_unseen(self.model):
+            self._has_advised = True
+            if self.runtime.plan.tune and self.runtime.is_chief and not self.detach:
+                logger.info(
+                    "%s was compiled before the first scope, so its jit_compile and "
+                    "steps_per_execution are kept. Compile it inside the scope for more tuning.",
+                    self.model.name,
+                )
+        return False

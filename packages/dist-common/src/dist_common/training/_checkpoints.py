@@ -96,8 +96,9 @@ class Checkpoints(Pauses):
             self._restore()
             return dict(saved["logs"])
         self.steps_done = saved["step"] if saved else 0
-        logs = self._bound.runner("train").run_pass(self._feed, self._callbacks, self)
-        return _keras.final_logs(self._bound.model, logs or (saved["logs"] if saved else {}))
+        runner = self._bound.runner("train")
+        logs = runner.run_pass(self._feed, self._callbacks, self)
+        return runner.final_logs(logs or (saved["logs"] if saved else {}))
 
     def _replay_epoch(self) -> None:
         first = self._feed.replay_epoch()
@@ -174,7 +175,7 @@ class Checkpoints(Pauses):
                 "callbacks": states_of(self._callbacks),
             }
 
-        with meter().doing("saving"):
+        with meter().doing("saving"), self._bound.runner("train").turn:
             self._store.save(variables_of(model), describe)
         if ending:
             self._exit()

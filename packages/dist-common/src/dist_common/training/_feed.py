@@ -78,6 +78,9 @@ class Feed(ABC):
     def refresh(self) -> None:  # noqa: B027
         """Picks up what a callback may have changed in place."""
 
+    def snapshot(self) -> None:  # noqa: B027
+        """From now on, misses what a callback changes in place."""
+
     def in_row_order(self, predictions: Tree) -> Tree:
         return predictions
 

@@ -1,5 +1,8 @@
 """Chooses the feed for what the user passed."""
 
+import inspect
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
@@ -8,8 +11,13 @@ import numpy as np
 from .._contract import Topology, Tree
 from .._per_process import PerProcess, is_marked, unmarked
 from ..cluster import Group
+from ..data._differences import accept_chiefs, sharded_input
+from ..data._digests import digest
+from ..data._own_batches import Distinct, side_by_side, with_the_others
+from ..data._reading import by_itself
+from ..data._relay import Relay, was_compared
 from . import _keras
-from ._array_feed import ArrayFeed
+from ._array_feed import ArrayFeed, agreed_table
 from ._feed import Feed, no_data
 from ._per_process_feed import PerProcessFeed, join_parts
 from ._stream_feed import StreamFeed
@@ -28,29 +36,113 @@ def split_validation(data: Data, share: float) -> tuple[Data, Any]:
     return (x, y, sample_weight), validation
 
 
-def open_feed(topology: Topology, passes: int, data: Data, **arguments: Any) -> Feed:
+def open_feed(
+    topology: Topology, passes: int, data: Data, predicts: bool = False, **arguments: Any
+) -> Feed:
     """Takes the other arguments of Keras's `EpochIterator`."""
     arguments |= zip(("x", "y", "sample_weight"), map(unmarked, data), strict=True)
     group, batch_size = topology.group, arguments["batch_size"]
     if batch_size is not None and batch_size < 0:
         raise ValueError(f"batch_size={batch_size} is negative. Pass a positive number of rows.")
-    if is_marked(data) and group.size > 1:
-        if _keras.takes_arrays(arguments["x"]) and (batch_size or not arguments["steps_per_epoch"]):
-            arguments["batch_size"] = _own_rows(batch_size or _DEFAULT_BATCH_SIZE, group)
-        feed = PerProcessFeed(_keras.Epochs(**arguments), passes, topology)
+    if group.size == 1:
+        epochs = _keras.Epochs(**arguments)
+        if epochs.data_adapter.num_batches == 0:
+            raise no_data()
+        if (table := _table_of(epochs)) is None:
+            return StreamFeed(epochs, passes, topology.batches(epochs.data_adapter))
+        return ArrayFeed(epochs, passes, topology, table, bool(arguments["shuffle"]))
+    x = arguments["x"]
+    has_size = batch_size or not arguments["steps_per_epoch"]
+    if is_marked(data) and _keras.takes_arrays(x) and has_size:
+        arguments["batch_size"] = _own_rows(batch_size or _DEFAULT_BATCH_SIZE, group)
+    with by_itself():  # Keras reads a generator's first batches here.
+        epochs = _keras.Epochs(**arguments)
+    if is_marked(data):
+        feed = PerProcessFeed(epochs, passes, topology)
         if feed.epochs.num_batches == 0:
             raise no_data()
         return feed
-    epochs = _keras.Epochs(**arguments)
+    if predicts:
+        return _own_feed(epochs, topology, x)
+    return _global_feed(epochs, passes, topology, x, bool(arguments["shuffle"]))
+
+
+def _table_of(epochs: _keras.Epochs) -> Tree | None:
     adapter = epochs.data_adapter
-    rows = _keras.array_rows(adapter)
-    _check_same_length(f"{rows} rows" if rows else f"{adapter.num_batches} batches", group)
+    return _keras.dense_arrays(adapter) if _keras.array_rows(adapter) else None
+
+
+def _global_feed(
+    epochs: _keras.Epochs, passes: int, topology: Topology, x: Any, shuffle: bool
+) -> Feed:
+    """Every rank gets the chief's batches."""
+    group, adapter = topology.group, epochs.data_adapter
+    rows, traits = _keras.array_rows(adapter), _keras.tf_data_traits(x)
+    length = f"{rows} rows" if rows else f"{adapter.num_batches} batches"
+    own = length, *(traits or ([], [])), was_compared(x)
+    lengths, shards, files, known = zip(*group.gather(own, "the opening of the input"), strict=True)
+    if rank := _first_unlike(shards):
+        raise sharded_input(
+            f"the dataset has a shard, with (count, index) {shards[0]} on rank 0, but "
+            f"{shards[rank]} on rank {rank}"
+        )
+    _check_same_length(lengths)
     if adapter.num_batches == 0:
         raise no_data()
-    table = _keras.dense_arrays(adapter) if rows else None
-    if table is None:
-        return StreamFeed(epochs, passes, topology)
-    return ArrayFeed(epochs, passes, topology, table, bool(arguments["shuffle"]))
+    if (table := _table_of(epochs)) is not None:
+        return ArrayFeed(epochs, passes, topology, agreed_table(table, group), shuffle)
+    shares_cache = _is_one_cache(files)
+    read = _reader(epochs, topology, reads=not (group.rank and shares_cache))
+    if group.rank:
+        epochs.stop_prefetching()
+    relay = Relay(
+        read,
+        group,
+        compares=not all(known) and not shares_cache,
+        may_be_endless=adapter.num_batches is None,
+        keeps_position=x if traits or inspect.isgenerator(x) else None,
+    )
+    return StreamFeed(epochs, passes, relay)
+
+
+def _own_feed(epochs: _keras.Epochs, topology: Topology, x: Any) -> Feed:
+    """Every rank gets the predictions for its own batches. Equal ones are computed once."""
+    group, adapter = topology.group, epochs.data_adapter
+    table, traits = _table_of(epochs), _keras.tf_data_traits(x) or ([], [])
+    arrays = None if table is None else (digest(table), adapter.batch_size)
+    own = arrays, adapter.num_batches, epochs.steps_per_epoch, *traits
+    found = group.gather(own, "the opening of the input")
+    _, lengths, steps, _, files = zip(*found, strict=True)
+    if 0 in lengths:
+        raise no_data()
+    if table is not None and not _first_unlike(found):
+        return ArrayFeed(epochs, 1, topology, table, shuffle=False)
+    if _is_one_cache(files) and not _first_unlike(found):
+        read = _reader(epochs, topology, reads=not group.rank)
+        return StreamFeed(epochs, 1, Relay(read, group, False, False, None))
+    read, limit = _reader(epochs, topology), None
+    if _first_unlike(steps):
+        limit, epochs.steps_per_epoch = epochs.steps_per_epoch, None
+        lengths = (None,)
+    epochs.set_length(None if None in lengths else max(lengths))
+    return StreamFeed(epochs, 1, lambda: side_by_side(itertools.islice(read(), limit), group))
+
+
+def _reader(
+    epochs: _keras.Epochs, topology: Topology, reads: bool = True
+) -> Callable[[], Iterable[Tree]]:
+    with by_itself():
+        return topology.batches(epochs.data_adapter) if reads else tuple
+
+
+def _is_one_cache(files: Sequence[list[bytes]]) -> bool:
+    """`tf.data` lets only one reader fill a cache file, and all get the same from it."""
+    return bool(files[0]) and not _first_unlike(files)
+
+
+def _first_unlike(values: Sequence[Any]) -> int | None:
+    """The first rank whose value is not the chief's."""
+    return next((rank for rank, value in enumerate(values) if value != values[0]), None)
 
 
 def _own_rows(global_batch_size: int, group: Group) -> int:
@@ -62,16 +154,15 @@ def _own_rows(global_batch_size: int, group: Group) -> int:
     return len(range(group.rank, global_batch_size, group.size))
 
 
-def _check_same_length(length: str, group: Group) -> None:
-    lengths = group.gather(length, "the opening of the input")
-    if others := [rank for rank, other in enumerate(lengths) if other != lengths[0]]:
+def _check_same_length(lengths: Sequence[str]) -> None:
+    if rank := _first_unlike(lengths):
         raise ValueError(
-            f"The input has {lengths[0]} on rank 0, but {lengths[others[0]]} on rank {others[0]}. "
+            f"The input has {lengths[0]} on rank 0, but {lengths[rank]} on rank {rank}. "
             "Give every process the whole input, or pass each one's part as dist.per_process(data)."
         )
 
 
-def one_batch(batch: tuple[Tree, ...], group: Group) -> Tree:
+def one_batch(batch: tuple[Tree, ...], group: Group, predicts: bool = False) -> Tree | Distinct:
     """The global batch for a `*_on_batch` call."""
 
     def as_array(leaf: Any) -> Any:
@@ -79,14 +170,23 @@ def one_batch(batch: tuple[Tree, ...], group: Group) -> Tree:
 
     own = map_arrays(as_array, unmarked(batch))
     if group.size == 1:
-        batch = own
+        found = own
     elif is_marked(batch):
-        batch = join_parts(group.gather(own, "a batch"))
+        found = join_parts(group.gather(own, "a batch"))
     else:
-        _check_same_length(f"{row_count(own)} rows", group)
-        batch = group.broadcast(own, "a batch")
-    _check_rows(batch)
-    return batch
+        found = with_the_others(own, group) if predicts else _chiefs_batch(own, group)
+    for each in found.batches if isinstance(found, Distinct) else (found,):
+        _check_rows(each)
+    return found
+
+
+def _chiefs_batch(own: Tree, group: Group) -> Tree:
+    found = group.gather((f"{row_count(own)} rows", digest(own)), "a batch")
+    if not _first_unlike(found):
+        return own
+    _check_same_length([length for length, _ in found])
+    accept_chiefs(own, [own], group)
+    return group.broadcast(own, "a batch")
 
 
 def _check_rows(batch: Tree) -> None:

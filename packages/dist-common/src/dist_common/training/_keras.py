@@ -13,6 +13,7 @@ import keras
 import numpy as np
 from keras.src import backend
 from keras.src.backend.common import global_state
+from keras.src.dtype_policies import dtype_policy
 from keras.src.models.model import Trainer
 from keras.src.random import seed_generator
 from keras.src.saving import saving_api
@@ -68,6 +69,8 @@ CALLBACK_STATE = {
     keras.callbacks.TensorBoard: ("_global_test_batch", "_global_train_batch"),
 }
 ADDITIONAL_LOSS = BaseTrainer, "_aggregate_additional_loss"
+#: By this name only Keras itself sets a policy: the default, where a thread has none yet.
+SET_DEFAULT_POLICY = dtype_policy, "set_dtype_policy"
 
 
 def hook(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
@@ -87,7 +90,7 @@ def hook_once(owner: Any, name: str, callback: Callable[[], object]) -> None:
     """Calls back before the first call of `owner.name`."""
     stock = getattr(owner, name)
 
-    def first_call(_: object, *args: Any, **kwargs: Any) -> Any:
+    def first_call(_: object, /, *args: Any, **kwargs: Any) -> Any:
         if getattr(owner, name) is not stock:
             setattr(owner, name, stock)
             callback()
@@ -99,6 +102,17 @@ def hook_once(owner: Any, name: str, callback: Callable[[], object]) -> None:
 def session_token() -> object:
     """Changes with every `clear_session`."""
     return global_state.GLOBAL_STATE_TRACKER
+
+
+def set_default_policy(stock: Callable[[Any], None], policy: Any, /) -> None:
+    stock(policy)
+    global_state.set_global_attribute("keras_dist_default_policy", policy)
+
+
+def policy_is_chosen() -> bool:
+    """Whether anyone has set a dtype policy on this thread, since the last `clear_session`."""
+    policy = global_state.get_global_attribute("dtype_policy")
+    return policy is not global_state.get_global_attribute("keras_dist_default_policy")
 
 
 def global_seed_state() -> Any | None:
@@ -116,6 +130,66 @@ def set_global_seed_state(state: Any | None) -> None:
 def layers_of(model: Model) -> list[Any]:
     """The model and every layer in it."""
     return list(model._flatten_layers())
+
+
+def own_weights(layer: Any) -> list[Any]:
+    """Without those of its sublayers, in an order that freezing does not change."""
+    weights = [*layer._trainable_variables, *layer._non_trainable_variables]
+    return sorted(weights, key=lambda weight: tuple(weight.shape))
+
+
+def unbuilt_parts(model: Model, mode: Mode) -> tuple[int, ...]:
+    layers = sum(not layer.built for layer in layers_of(model))
+    return (layers,) if mode == "predict" else (layers, *model._get_unbuilt_components())
+
+
+def objectives_of(model: Model) -> dict[str, Any]:
+    """As they were given to `compile`."""
+    given = model._compile_config.config
+    return {name: given[name] for name in ("loss", "loss_weights", "metrics", "weighted_metrics")}
+
+
+def vocabulary_of(lookup: Any) -> dict[str, Any]:
+    """A lookup layer's tokens in order, without the special ones, and its tf-idf weights."""
+    tokens, indices = (np.asarray(part) for part in lookup.lookup_table.export())
+    if lookup.invert:
+        tokens, indices = indices, tokens
+    idf = getattr(lookup, "idf_weights_const", None)
+    return {
+        "tokens": tokens[np.argsort(indices)].tolist(),
+        "idf_weights": None if idf is None else np.asarray(idf).tolist(),
+    }
+
+
+def set_vocabulary(lookup: Any, tokens: list[Any], idf_weights: list[float] | None) -> None:
+    """Unlike the layer's own method, it takes another size, and text in any encoding."""
+    dtype = object if lookup.vocabulary_dtype == "string" else lookup.vocabulary_dtype
+    lookup.lookup_table = getattr(lookup, "_lookup_table_from_tokens")(np.array(tokens, dtype))  # noqa: B009
+    lookup._frozen_vocab_size = lookup.vocabulary_size()
+    if lookup.input_vocabulary is not None:  # It is what gets saved.
+        lookup.input_vocabulary = lookup.get_vocabulary()
+    if idf_weights is not None:
+        vars(lookup).pop("idf_weights", None)
+        lookup.load_own_variables({"idf_weights": np.array(idf_weights, keras.config.floatx())})
+        if lookup.input_idf_weights is not None:
+            lookup.input_idf_weights = idf_weights[: lookup.vocabulary_size()]
+
+
+def tf_data_traits(x: Any) -> tuple[list[tuple[int, int]], list[bytes]] | None:
+    """A `tf.data` dataset's shards, as count and index, and its cache files. None for others."""
+    if not hasattr(x, "element_spec") or not hasattr(x, "_inputs"):
+        return None
+    shards, files, stages = [], [], [x]
+    while stages:
+        fields = vars(stage := stages.pop())
+        if type(stage).__name__.endswith("ShardDataset") and "_index" in fields:
+            shards.append((int(fields["_num_shards"]), int(fields["_index"])))
+        elif type(stage).__name__.endswith("CacheDataset") and (
+            file := fields["_filename"].numpy()
+        ):
+            files.append(file)
+        stages += getattr(stage, "_inputs")()  # noqa: B009
+    return shards, files
 
 
 def output_layers(model: Model) -> list[Any]:
@@ -145,8 +219,19 @@ def overrides_step_function(model: Model) -> str | None:
 def step_function(model: Model, mode: Mode) -> object:
     """Keras's own function for the mode. It is never called: a new one means a stale trace."""
     if getattr(model, f"{mode}_function") is None:
-        getattr(model, f"make_{mode}_function")()
+        with _without_distribution():  # Keras would warn of variables that we are about to move.
+            getattr(model, f"make_{mode}_function")()
     return getattr(model, f"{mode}_function")
+
+
+@contextlib.contextmanager
+def _without_distribution() -> Iterator[None]:
+    distribution = keras.distribution.distribution()
+    keras.distribution.set_distribution(None)
+    try:
+        yield
+    finally:
+        keras.distribution.set_distribution(distribution)
 
 
 def first_epoch(model: Model, initial_epoch: int) -> int:
@@ -199,12 +284,8 @@ class Epochs(EpochIterator):
 
     def __init__(self, **arguments: Any) -> None:
         # Under a distribution, adapters would split the data; here every batch is global.
-        distribution = keras.distribution.distribution()
-        keras.distribution.set_distribution(None)
-        try:
+        with _without_distribution():
             super().__init__(**arguments)
-        finally:
-            keras.distribution.set_distribution(distribution)
 
     def _get_iterator(self) -> Iterable[Any]:
         return self.open()

@@ -16,18 +16,21 @@ from .._log import logger
 from .._meter import measured, meter
 from .._per_process import PerProcess, is_marked, unmarked
 from .._report import Report
+from ..data._own_batches import Distinct
+from ..loop._settings import check_same, settings_of_call
 from . import _keras
 from ._bound import Bound
 from ._checkpoints import Checkpoints
 from ._feed import Feed
-from ._inputs import open_feed, split_validation
+from ._inputs import one_batch, open_feed, split_validation
 from ._observers import runs_user_code
+from ._runner import Runner
 from ._writers import for_this_rank
 
 
 def _measured(call: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(call)
-    def run(bound: Bound, *args: Any, **kwargs: Any) -> Any:
+    def run(bound: Bound, /, *args: Any, **kwargs: Any) -> Any:
         with measured(bound.runtime.tally):
             return call(bound, *args, **kwargs)
 
@@ -59,6 +62,21 @@ def fit(
     if (limit := keras.config.max_epochs()) and limit < epochs:
         warnings.warn(f"Limiting epochs to {limit}", stacklevel=2)
         epochs = limit
+    if group.size > 1:
+        settings = settings_of_call(
+            batch_size=batch_size,
+            epochs=epochs,
+            validation_split=validation_split,
+            validation_data="given" if validation_data is not None else None,
+            shuffle=shuffle,
+            class_weight=class_weight,
+            initial_epoch=initial_epoch,
+            steps_per_epoch=steps_per_epoch,
+            validation_steps=validation_steps,
+            validation_batch_size=validation_batch_size,
+            validation_freq=validation_freq,
+        )
+        check_same(settings, group, "the arguments of fit")
     if validation_split and validation_data is None:
         data = x, y, sample_weight
         (x, y, sample_weight), validation_data = split_validation(data, validation_split)
@@ -71,7 +89,7 @@ def fit(
         validation = _Validation(
             bound, validation_data, validation_batch_size or batch_size, validation_steps, passes
         )
-    callbacks = _begin(bound, "train", feed, callbacks, verbose, epochs)
+    _, callbacks = _begin(bound, "train", feed, callbacks, verbose, epochs)
     model.stop_training = False
     checkpoints = None
     if bound.runtime.plan.checkpoint_dir:
@@ -90,17 +108,16 @@ def fit(
         refresh = any(group.gather(runs_user_code(callbacks), "the start of fit"))
         runner = bound.runner("train")
         for epoch in remaining:
-            model.reset_metrics()
+            runner.reset_metrics()
             callbacks.on_epoch_begin(epoch)
             if refresh:
-                # Such a callback may have changed the arrays, or compiled the model again.
+                # Such a callback may have changed the arrays or the model, on any rank.
                 feed.refresh()
-                runner = bound.runner("train")
-                runner.begin(feed.peek)
+                runner = bound.begin("train", feed.peek)
             if checkpoints:
                 logs = checkpoints.train_epoch(epoch)
             else:
-                logs = _keras.final_logs(model, runner.run_pass(feed, callbacks))
+                logs = runner.final_logs(runner.run_pass(feed, callbacks))
             if validation and _keras.should_validate(model, epoch, validation_freq):
                 validation_logs = validation.run(callbacks, refresh)
                 if checkpoints:
@@ -141,14 +158,17 @@ class _Validation:
         self._passes = passes
         # Arrays are checked now, not an epoch later. A stream is left alone until it is due.
         self._feed = self._open() if y is not None else None
+        self._has_run = False
 
     def _open(self) -> Feed:
         return _feed(self._bound, **self._arguments, passes=self._passes)
 
     def run(self, callbacks: Any, refresh: bool) -> _keras.Logs:
-        self._feed = self._bound.validation = self._feed or self._open()
-        if refresh:
+        if self._feed is None or (refresh and not self._has_run):
+            self._feed = self._open()  # Keras opens it now, after callbacks may have changed it.
+        elif refresh:
             self._feed.refresh()
+        self._bound.validation, self._has_run = self._feed, True
         try:
             logs = self._bound.model.evaluate(
                 **self._arguments,
@@ -164,6 +184,7 @@ class _Validation:
 @_measured
 def evaluate(
     bound: Bound,
+    /,
     x: Any = None,
     y: Any = None,
     batch_size: int | None = None,
@@ -180,13 +201,17 @@ def evaluate(
     halt = bound.interrupted if feed else lambda: False
     if kwargs:
         raise ValueError(f"Arguments not recognized: {kwargs}")
-    feed = feed or _feed(bound, x, y, sample_weight, batch_size, steps)
-    callbacks = _begin(bound, "test", feed, callbacks, verbose)
+    if feed is None:
+        if (group := bound.runtime.topology.group).size > 1:
+            settings = settings_of_call(batch_size=batch_size, steps=steps)
+            check_same(settings, group, "the arguments of evaluate")
+        feed = _feed(bound, x, y, sample_weight, batch_size, steps)
+    runner, callbacks = _begin(bound, "test", feed, callbacks, verbose)
     model.stop_evaluating = False
     callbacks.on_test_begin()
-    model.reset_metrics()
-    last_step_logs = bound.runner("test").run_pass(feed, callbacks, halt=halt)
-    logs = _keras.pythonify_logs(_keras.final_logs(model, last_step_logs))
+    runner.reset_metrics()
+    last_step_logs = runner.run_pass(feed, callbacks, halt=halt)
+    logs = _keras.pythonify_logs(runner.final_logs(last_step_logs))
     callbacks.on_test_end(logs)
     return logs if return_dict else _keras.in_metrics_order(model, logs)
 
@@ -200,11 +225,11 @@ def predict(
     steps: int | None = None,
     callbacks: Any = None,
 ) -> Tree:
-    feed = _feed(bound, x, None, None, batch_size, steps)
-    callbacks = _begin(bound, "predict", feed, callbacks, verbose)
+    feed = _feed(bound, x, None, None, batch_size, steps, predicts=True)
+    runner, callbacks = _begin(bound, "predict", feed, callbacks, verbose)
     bound.model.stop_predicting = False
     callbacks.on_predict_begin()
-    outputs = bound.runner("predict").run_pass(feed, callbacks)
+    outputs = runner.run_pass(feed, callbacks)
     callbacks.on_predict_end()
     return outputs
 
@@ -231,13 +256,17 @@ def test_on_batch(
 
 
 def predict_on_batch(bound: Bound, x: Any) -> Tree:
-    return bound.runner("predict").run_batch((x,))
+    batch = one_batch((x,), bound.runtime.topology.group, predicts=True)
+    sample = batch.batches[0] if isinstance(batch, Distinct) else batch
+    return bound.begin("predict", lambda: sample, checks_again=False).run_batch(batch)
 
 
 def _logs_of_batch(bound: Bound, mode: Mode, batch: Tree, return_dict: bool) -> Any:
     _keras.assert_compiled(bound.model, f"{mode}_on_batch")
-    bound.model.reset_metrics()
-    logs = _keras.pythonify_logs(bound.runner(mode).run_batch(batch))
+    batch = one_batch(batch, bound.runtime.topology.group)
+    runner = bound.begin(mode, lambda: batch, checks_again=False)
+    runner.reset_metrics()
+    logs = _keras.pythonify_logs(runner.run_batch(batch))
     return logs if return_dict else _keras.in_metrics_order(bound.model, logs)
 
 
@@ -251,11 +280,13 @@ def _feed(
     passes: int = 1,
     shuffle: bool | str = False,
     class_weight: Any = None,
+    predicts: bool = False,
 ) -> Feed:
     return open_feed(
         bound.runtime.topology,
         passes,
         (x, y, sample_weight),
+        predicts,
         batch_size=batch_size,
         steps_per_epoch=steps,
         shuffle=shuffle,
@@ -266,19 +297,22 @@ def _feed(
 
 def _begin(
     bound: Bound, mode: Mode, feed: Feed, callbacks: Any, verbose: int | str, epochs: int = 1
-) -> Any:
-    """Readies the model and the input, and returns the callback list."""
-    runner = bound.runner(mode)
-    with meter().doing("other" if runner.has_begun else "compiling"):
-        runner.begin(feed.peek, check_state=mode == "train")
-    rank = bound.runtime.rank
+) -> tuple[Runner, Any]:
+    """Readies the model and the input. Also returns the callback list."""
+    with meter().doing("other" if bound.runner(mode).has_begun else "compiling"):
+        runner = bound.begin(mode, feed.peek)
+    topology = bound.runtime.topology
     if mode != "predict":
         feed.epochs.reset()
-    return _keras.callback_list(
-        for_this_rank(callbacks, rank),
+    callbacks = _keras.callback_list(
+        for_this_rank(callbacks, topology.group.rank),
         bound.model,
         add_history=mode == "train",
-        verbose=0 if rank else verbose,
+        verbose=0 if topology.group.rank else verbose,
         epochs=epochs,
         steps=feed.epochs.num_batches,
     )
+    # Nothing else could change the arrays, so the copy is spared.
+    if topology.snapshots_arrays and runs_user_code(callbacks):
+        feed.snapshot()
+    return runner, callbacks

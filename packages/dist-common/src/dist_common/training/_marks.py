@@ -25,7 +25,9 @@ def lift_marks_for_overrides(model: Model) -> None:
                     getattr(kind, method).lifts_marks = True
 
 
-def _lift(method: str, stock: Callable[..., Any], model: Model, *args: Any, **kwargs: Any) -> Any:
+def _lift(
+    method: str, stock: Callable[..., Any], model: Model, /, *args: Any, **kwargs: Any
+) -> Any:
     named = kwargs | ({"x": args[0]} if args else {})
     # Arrays keep theirs: a subclass that batched them would take `batch_size` for this rank's.
     names = {

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 
 from .._contract import Part, Rows, Topology, Tree
+from ..data._reading import by_itself, next_batch
 from . import _keras
 from ._feed import Feed
 from ._trees import is_dense, map_arrays, row_count, signature
@@ -25,14 +26,16 @@ class PerProcessFeed(Feed):
         self._devices = topology.layout.num_devices
         self._owners: list[Rows] = []
         lengths = self._group.gather(epochs.data_adapter.num_batches, "the opening of parts")
-        read = topology.batches(epochs.data_adapter) if lengths[self._group.rank] != 0 else tuple
+        is_empty = lengths[self._group.rank] == 0
+        with by_itself():
+            read = tuple if is_empty else topology.batches(epochs.data_adapter)
         epochs.set_length(None if None in lengths else max(length or 0 for length in lengths))
         epochs.open = lambda: self._join(iter(read()))
 
     def _join(self, source: Iterator[Tree]) -> Iterator[Tree | Part]:
         self._owners = []
         while True:
-            batch = next(source, None)
+            batch = next_batch(source)
             own = (0, None) if batch is None else (row_count(batch), repr(signature(batch)))
             rows, shapes = zip(*self._group.gather(own, "the next batch"), strict=True)
             if not any(shapes):

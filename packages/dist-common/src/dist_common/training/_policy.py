@@ -28,7 +28,7 @@ def policy_scope(policy: str | None) -> Iterator[Callable[[], None]]:
     outer = keras.config.dtype_policy()
     set_policy(policy)
     try:
-        yield lambda: set_policy(policy)
+        yield lambda: restore_policy(policy)
     finally:
         keras.config.set_dtype_policy(outer)
 
@@ -36,6 +36,12 @@ def policy_scope(policy: str | None) -> Iterator[Callable[[], None]]:
 def set_policy(policy: str | None) -> None:
     if policy is not None:
         keras.config.set_dtype_policy(policy)
+
+
+def restore_policy(policy: str | None) -> None:
+    """After `clear_session`, unless the user has set another since."""
+    if not _keras.policy_is_chosen():
+        set_policy(policy)
 
 
 def is_mixed(policy: str | None) -> bool:

@@ -12,18 +12,19 @@ from typing import Any, final
 
 import numpy as np
 
-from .._contract import Block, Mode, Model, Part, Recipe, Tree, TunableExecutor
+from .._contract import Block, Executor, Mode, Model, Part, Recipe, Tree, TunableExecutor
 from .._meter import meter
 from .._runtime import Runtime
+from ..data._own_batches import Distinct
+from ..loop._turns import LoneTurn, Turn
+from . import _keras
 from ._array_feed import ArrayFeed
 from ._feed import BlockFeed, Feed, Round, no_data
-from ._inputs import one_batch
 from ._memory import advice, is_out_of_memory
 from ._observers import watches_batches
 from ._policy import is_mixed
 from ._profile import Profile
 from ._signals import InterruptGuard
-from ._state import agree_on_state
 from ._trees import first_array, map_arrays, row_count, signature
 from ._tuner import Choice, Tuner
 
@@ -67,10 +68,24 @@ class Pauses(ABC):
         """The variables are current, and the callbacks have heard of every step."""
 
 
+class _NeedsBatchError(Exception):
+    """Leaves a turn, to read input outside it."""
+
+
+def _ask_for_batch() -> Tree:
+    raise _NeedsBatchError
+
+
 @final
 class Runner:
     def __init__(
-        self, model: Model, mode: Mode, runtime: Runtime, allows: Callable[[Recipe], bool]
+        self,
+        model: Model,
+        mode: Mode,
+        runtime: Runtime,
+        executor: Executor,
+        turn: Turn | LoneTurn,
+        allows: Callable[[Recipe], bool],
     ) -> None:
         self._model = model
         self._mode: Mode = mode
@@ -85,18 +100,41 @@ class Runner:
         self._pinned: Recipe | None = None
         self._latest: tuple[object, _Progress] | None = None
         self._widen = mode == "predict" and is_mixed(runtime.plan.policy)
-        self.executor = runtime.topology.executor(model, mode)
+        self.executor = executor
+        #: Held for whatever touches the executor or the variables.
+        self.turn = turn
         self._tuner = None
         if isinstance(self.executor, TunableExecutor):
             self._tuner = Tuner(model, mode, self.executor, runtime, allows)
         self._progress: weakref.WeakKeyDictionary[Feed, _Progress] = weakref.WeakKeyDictionary()
 
-    def begin(self, peek: Callable[[], Tree], check_state: bool = False) -> None:
-        self._group.barrier(f"a call of the {self._mode} step")
-        self.executor.begin(peek)
-        if check_state or not self.has_begun:
-            agree_on_state(self._model, self._topology)
+    def begin(self, peek: Callable[[], Tree]) -> None:
+        if not self._begins_with(_ask_for_batch):
+            batch = peek()
+            self._begins_with(lambda: batch)
         self.has_begun = True
+
+    def _begins_with(self, peek: Callable[[], Tree]) -> bool:
+        try:
+            with self.turn:
+                self.executor.begin(peek)
+        except _NeedsBatchError:
+            return False
+        return True
+
+    def build(self, batch: Tree) -> None:
+        """Begins, and makes every variable now."""
+        self.begin(lambda: batch)
+        with self.turn:
+            self.executor.build(batch)
+
+    def reset_metrics(self) -> None:
+        with self.turn:
+            self._model.reset_metrics()
+
+    def final_logs(self, last_step_logs: _keras.Logs) -> _keras.Logs:
+        with self.turn:
+            return _keras.final_logs(self._model, last_step_logs)
 
     def pin(self, recipe: Recipe | None) -> None:
         """The next choice is the one that an interrupted run made."""
@@ -104,7 +142,7 @@ class Runner:
 
     def ready(self, feed: Feed, first_batch: Tree, callbacks: Any) -> None:
         """Does what precedes the first step: makes the variables and chooses the recipe."""
-        with meter().doing("compiling"):
+        with meter().doing("compiling"), self.turn:
             self.executor.build(_own_rows(first_batch))
         self._choose(feed, first_batch, self._is_watched(callbacks))
 
@@ -112,9 +150,10 @@ class Runner:
         return any(self._group.gather(watches_batches(callbacks, self._mode), "an epoch"))
 
     def _choose(self, feed: Feed, sample: Tree, watched: bool) -> Choice:
+        sample = sample.batches[0] if isinstance(sample, Distinct) else sample
         choice = Choice(self.executor.stock_recipe(), capacity=1)
         if self._tuner and isinstance(feed, BlockFeed):
-            with meter().doing("compiling"):  # The trials say that they are tuning.
+            with meter().doing("compiling"), self.turn:  # The trials say that they are tuning.
                 choice = self._tuner.choose(feed, sample, watched, self._pinned)
         self.recipe, self._pinned = choice.recipe, None
         progress = self._progress.setdefault(feed, _Progress())
@@ -135,20 +174,36 @@ class Runner:
                 try:
                     yield
                 finally:
-                    with self._guard:
-                        self.executor.sync()
+                    self._sync()
             except Exception as error:
                 if is_out_of_memory(error):
                     error.add_note(advice(self._model, self._runtime, batch_size))
                 raise
 
-    def run_batch(self, batch: Tree) -> Tree:
-        batch = one_batch(batch, self._group)
-        self.begin(lambda: batch)
-        with self._running(row_count(batch)):
-            with self._guard:
-                result = self.executor.run_batch(batch, self.executor.stock_recipe())
+    def _sync(self) -> None:
+        with self._guard, self.turn:
+            self.turn.sync()
+
+    def run_batch(self, batch: Tree | Distinct) -> Tree:
+        recipe = self.executor.stock_recipe()
+        with self._running(None if isinstance(batch, Distinct) else row_count(batch)):
+            with self._guard, self.turn:
+                if isinstance(batch, Distinct):
+                    (result,) = self._run_each(batch, recipe)
+                else:
+                    result = self.executor.run_batch(batch, recipe)
             return self._fetch(result)
+
+    def _run_each(self, step: Distinct, recipe: Recipe) -> list[Any]:
+        """Returns the result for this rank's own batch, if it has one."""
+        for layer in _keras.layers_of(self._model):
+            if getattr(layer, "stateful", False):
+                raise ValueError(
+                    f"The ranks predict on different input, but layer {layer.name!r} is stateful, "
+                    "and they share its state. Give every rank the same input, or predict on one."
+                )
+        results = [self.executor.run_batch(batch, recipe) for batch in step.batches]
+        return [] if step.own is None else [results[step.own]]
 
     def run_pass(
         self,
@@ -177,7 +232,7 @@ class Runner:
         finally:
             self._profile.stop()
             feed.epochs.abandon()
-        if progress.choice is None:
+        if progress.choice is None or (self._mode == "predict" and not outputs):
             raise no_data()
         meter().tally.choices[self._mode] = str(progress.choice.recipe)
         return feed.in_row_order(self._join(outputs)) if self._mode == "predict" else progress.logs
@@ -235,8 +290,7 @@ class Runner:
                 if waiting:
                     report(*waiting)
                 waiting = None
-                with self._guard:
-                    self.executor.sync()
+                self._sync()
                 pauses.pause(round_.last_step + 1, progress.logs)
         if waiting:
             report(*waiting)
@@ -260,8 +314,10 @@ class Runner:
             # Reading is free while it is hidden behind a step.
             clock.charge("running" if executor.is_busy() else "input")
             compilations = executor.compilations
-            with self._guard:
-                if isinstance(work, Block) and isinstance(executor, TunableExecutor):
+            with self._guard, self.turn:
+                if isinstance(work, Distinct):
+                    results += [(own, None) for own in self._run_each(work, unusual)]
+                elif isinstance(work, Block) and isinstance(executor, TunableExecutor):
                     results.append((executor.run_block(work, choice.recipe), work.count))
                 else:
                     # XLA compiles anew for each shape, and was timed on only one.
@@ -294,7 +350,8 @@ class Runner:
         return any(stops), any(pauses), paces[0]
 
     def _fetch(self, result: Any, count: int | None = None) -> Tree:
-        fetched = self.executor.fetch(result)
+        with self.turn:
+            fetched = self.executor.fetch(result)
         if count is not None:
             fetched = map_arrays(lambda stack: _unstack(stack, count), fetched)
         return map_arrays(_as_float32, fetched) if self._widen else fetched

@@ -11,7 +11,7 @@ from typing import Any, final
 def handling(number: signal.Signals, handler: Callable[..., Any] | int | None) -> Iterator[None]:
     outer = signal.getsignal(number)
     # Only the main thread gets signals, and a handler set from C could not be put back.
-    if threading.current_thread() is not threading.main_thread() or outer is None:
+    if not _on_main_thread() or outer is None:
         yield
         return
     signal.signal(number, handler)
@@ -32,7 +32,7 @@ class InterruptGuard:
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
         outer = signal.getsignal(signal.SIGINT)
-        if not callable(outer) or outer == self._on_interrupt:
+        if not callable(outer) or outer == self._on_interrupt or not _on_main_thread():
             return contextlib.nullcontext()
         self._outer = outer
         return handling(signal.SIGINT, self._on_interrupt)
@@ -44,9 +44,15 @@ class InterruptGuard:
             self._outer(*arguments)
 
     def __enter__(self) -> None:
-        self._holding = True
+        if _on_main_thread():
+            self._holding = True
 
     def __exit__(self, *_: object) -> None:
-        self._holding, held, self._held = False, self._held, None
-        if held:
-            self._outer(*held)
+        if _on_main_thread():
+            self._holding, held, self._held = False, self._held, None
+            if held:
+                self._outer(*held)
+
+
+def _on_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from .._contract import Model, Topology
+from .._contract import Model
 from ..cluster import Group
 from ._trees import checksum
 
@@ -43,14 +43,6 @@ def variables_of(model: Model, optimizers: Iterable[Any] | None = None) -> list[
     for optimizer in optimizers_of(model) if optimizers is None else optimizers:
         variables += optimizer.variables
     return list({id(variable): variable for variable in variables}.values())
-
-
-def agree_on_state(model: Model, topology: Topology) -> None:
-    """Where the processes set different values, as by an unseeded `adapt`, the chief's stand."""
-    if topology.group.size > 1:
-        metrics = {id(variable) for variable in model.metrics_variables}
-        whole = (v for v in variables_of(model) if not topology.spans_processes(v))
-        agree_on_values([v for v in whole if id(v) not in metrics], topology.group)
 
 
 def agree_on_values(variables: Iterable[Any], group: Group) -> list[Any]:

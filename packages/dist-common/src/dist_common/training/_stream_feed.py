@@ -6,8 +6,8 @@ from typing import final
 
 import numpy as np
 
-from .._contract import Block, Topology, Tree
-from ..cluster import Group
+from .._contract import Block, Tree
+from ..data._own_batches import Distinct
 from . import _keras
 from ._feed import BlockFeed
 from ._trees import arrays_in, is_dense, map_arrays, row_count, signature
@@ -17,15 +17,17 @@ from ._trees import arrays_in, is_dense, map_arrays, row_count, signature
 class StreamFeed(BlockFeed):
     """Items are the batches."""
 
-    def __init__(self, epochs: _keras.Epochs, passes: int, topology: Topology) -> None:
+    def __init__(
+        self, epochs: _keras.Epochs, passes: int, open_pass: Callable[[], Iterable[Tree]]
+    ) -> None:
         super().__init__(epochs, passes)
-        epochs.open = topology.batches(epochs.data_adapter)
-        if topology.group.size > 1:
-            epochs.open = _read_by_chief(epochs.open, topology.group)
-        if topology.group.rank:
-            epochs.stop_prefetching()
+        epochs.open = open_pass
         self._usual: Hashable = None
         self._unusual_ones: set[Hashable] = set()
+
+    def peek(self) -> Tree:
+        first = super().peek()
+        return first.batches[0] if isinstance(first, Distinct) else first
 
     def batch(self, item: Tree) -> Tree:
         return item
@@ -48,6 +50,8 @@ class StreamFeed(BlockFeed):
                 yield _stack(itertools.chain([first], rest), capacity)
 
     def _is_usual(self, batch: Tree) -> bool:
+        if isinstance(batch, Distinct):
+            return False
         shapes = signature(batch)
         if self._usual is None and row_count(batch) and is_dense(batch):
             self._usual = shapes
@@ -69,15 +73,3 @@ def _stack(batches: Iterable[Tree], capacity: int) -> Block:
         for stack, array in zip(stacks, arrays_in(batch), strict=True):
             stack[count - 1] = array
     return Block(stacked, count)
-
-
-def _read_by_chief(
-    open_pass: Callable[[], Iterable[Tree]], group: Group
-) -> Callable[[], Iterable[Tree]]:
-    """Two readers of one stream need not see the same order, so only the chief reads."""
-
-    def relay(source: Iterator[Tree]) -> Iterator[Tree]:
-        while (batch := group.broadcast(next(source, None), "the next batch")) is not None:
-            yield batch
-
-    return lambda: relay(iter(() if group.rank else open_pass()))

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from .._contract import Tree
+from ..data._digests import bytes_of
 
 
 def map_arrays(function: Callable[..., Any], *trees: Tree) -> Tree:
@@ -57,11 +58,4 @@ def size_in_bytes(tree: Tree) -> int:
 
 
 def checksum(tree: Tree) -> tuple[int, ...]:
-    return tuple(zlib.crc32(_bytes_of(array)) for array in arrays_in(tree))
-
-
-def _bytes_of(array: Any) -> bytes | memoryview:
-    array = np.asarray(array)
-    if array.dtype.kind in "OSUT":  # Text, whose memory holds pointers or padding.
-        return repr(array.tolist()).encode()
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    return tuple(zlib.crc32(bytes_of(array)) for array in arrays_in(tree))

@@ -1,0 +1,1 @@
+"""Input across ranks: whether it differs, why, and what then."""

@@ -1,0 +1,97 @@
+"""Input that differs between ranks: the chief's stands, unless the script has sharded it."""
+
+import functools
+import itertools
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+
+from .._contract import Tree
+from .._log import logger
+from ..cluster import Group
+from . import _rank_reads
+from ._digests import row_digests
+
+_SEARCH_SECONDS = 15.0
+#: For a stream that may never end.
+_SEARCH_BATCHES = 4096
+_SAMPLE_ROWS = 256
+_CHUNK_ROWS = 4096
+
+
+def sharded_input(finding: str) -> ValueError:
+    return ValueError(
+        f"The ranks were given different input: {finding}. Only the chief's would be used. If "
+        "each rank holds its own part, pass it as dist.per_process(data). If all should hold the "
+        "same, seed what splits, shuffles or augments it, as with keras.utils.set_random_seed."
+    )
+
+
+def accept_chiefs_table(table: Tree, group: Group) -> None:
+    """For arrays that differ, and have the same length on every rank."""
+    rows = len(next(array for array in keras.tree.flatten(table) if array is not None))
+
+    def part(span: slice) -> Tree:
+        return keras.tree.map_structure(lambda array: array[span], table, none_is_leaf=False)
+
+    chunks = (part(slice(start, start + _CHUNK_ROWS)) for start in range(0, rows, _CHUNK_ROWS))
+    accept_chiefs(part(slice(0, rows, -(-rows // _SAMPLE_ROWS))), chunks, group)
+
+
+def accept_chiefs(
+    sample: Tree, own: Iterable[Tree], group: Group, may_be_endless: bool = False
+) -> None:
+    """Raises on every rank if that would drop a part that the script meant to be used.
+
+    The other ranks look through their `own` batches for the rows of the chief's `sample`.
+    """
+    clues = group.gather(_clues(), "the comparison of input")
+    asked, mentioned = (next(filter(None, kind), None) for kind in zip(*clues, strict=True))
+    if asked or mentioned:
+        wanted = group.broadcast([] if group.rank else row_digests(sample), "the chief's rows")
+        batches = _SEARCH_BATCHES if may_be_endless else None
+        lacks = _search(set(wanted), own, bool(asked), batches) if group.rank else None
+        for rank, lack in enumerate(group.gather(lacks, "the search for rows")):
+            if lack:
+                raise sharded_input(
+                    f"the script reads its rank at {asked or mentioned}, and rank {rank} {lack}"
+                )
+    if not group.rank:
+        _say_once()
+
+
+def _clues() -> tuple[str | None, str | None]:
+    asked = _rank_reads.asked_at()
+    return asked, None if asked else _rank_reads.mentioned_at()
+
+
+def _search(
+    wanted: set[bytes], own: Iterable[Any], needs_all: bool, most: int | None
+) -> str | None:
+    """What is lacking, in words. Without `needs_all`, one of the rows is enough."""
+    missing, sizes, deadline = set(wanted), [], time.monotonic() + _SEARCH_SECONDS
+    for count, batch in zip(itertools.count(1), own):
+        rows = row_digests(batch)
+        sizes.append(len(rows))
+        missing.difference_update(rows)
+        found_some = len(missing) < len(wanted)
+        if not missing or (found_some and not needs_all):
+            return None
+        if count == most or time.monotonic() > deadline:
+            lack = f"has none of {len(wanted)} of the chief's rows among its first {sum(sizes)}"
+            return None if found_some else lack
+    # A stream of full batches may have dropped another remainder than the chief's.
+    if len(sizes) > 1 and len(set(sizes)) == 1 and 2 * len(missing) < len(wanted):
+        return None
+    return f"lacks {len(missing)} of {len(wanted)} rows that the chief has"
+
+
+@functools.cache
+def _say_once() -> None:
+    logger.warning(
+        "The ranks were given different input, as after an unseeded split or shuffle, so all "
+        "train and evaluate on the chief's. If each holds its own part, pass it as "
+        "dist.per_process(data)."
+    )

@@ -1,0 +1,1 @@
+"""How calls on a bound model get along with other ranks and other threads."""

@@ -1,0 +1,99 @@
+"""In a job of several ranks: whether a call is made by all of them together, or by this one."""
+
+import contextlib
+import hashlib
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from .._meter import measured
+from .._per_process import is_marked
+from ..data._reading import by_itself, is_by_itself
+from ..training import _keras
+from ..training._bound import Bound
+
+#: Held by the thread that is in a joint call.
+_line = threading.RLock()
+#: Besides the main thread, the latest to make a call that takes every rank may offer others.
+_leader: threading.Thread | None = None
+
+
+def call(method: str, ours: Callable[..., Any], bound: Bound, args: Any, kwargs: Any) -> Any:
+    global _leader
+    group, thread = bound.runtime.topology.group, threading.current_thread()
+    need = _need_for_all(method, bound, args, kwargs)
+    trains = method in ("fit", "train_on_batch")
+    may_lead = need or thread in (threading.main_thread(), _leader)
+    if may_lead and not is_by_itself.get() and _line.acquire(blocking=False):
+        try:
+            if need or group.all_make(_topic(method)):
+                _leader = thread if trains else _leader
+                with group.together():
+                    if need and not trains:  # Names it, should another rank be elsewhere.
+                        group.barrier(f"{need}, which takes every rank")
+                    return ours(bound, *args, **kwargs)
+        finally:
+            _line.release()
+    if need:
+        raise RuntimeError(
+            f"{need} takes every rank, but it was called by rank {group.rank} alone: while input "
+            "was being read, or on another thread than the one that trains. Call it on every "
+            "rank, from that thread, outside any generator or dataset."
+        )
+    x = args[0] if args else kwargs.get("x")
+    with _alone(bound, method, _keras.takes_arrays(x)) as lone:
+        return ours(lone, *args, **kwargs)
+
+
+def _need_for_all(method: str, bound: Bound, args: Any, kwargs: Any) -> str | None:
+    """What it is that no rank can do by itself."""
+    if method in ("fit", "train_on_batch"):
+        return method
+    if kwargs.get(_keras.CACHED_VALIDATION):
+        return "fit's validation"
+    if any(map(is_marked, (*args, *kwargs.values()))):
+        return f"{method} on per_process input"
+    if any(map(bound.runtime.topology.spans_processes, bound.model.variables)):
+        return f"{method} with sharded weights"
+    return None
+
+
+def _topic(method: str) -> str:
+    """Equal where the ranks are at the same place in the same script."""
+    places, frame = [], inspect.currentframe()
+    while frame := frame and frame.f_back:
+        places.append((frame.f_code.co_filename, frame.f_lineno))
+    stack = repr([(Path(file).name, line) for file, line in places])
+    return f"{method} {hashlib.sha256(stack.encode()).hexdigest()}"
+
+
+@contextlib.contextmanager
+def _alone(bound: Bound, method: str, takes_arrays: bool) -> Iterator[Bound]:
+    lone, predicts = bound.alone(), method.startswith("predict")
+    turn = lone.runner("predict" if predicts else "test").turn
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(by_itself())
+        stack.enter_context(measured(bound.runtime.tally))
+        if takes_arrays:  # No other thread reads them, and one turn is quicker than many.
+            stack.enter_context(turn)
+        if not predicts:
+            stack.enter_context(bound.metrics_lock)
+            if bound.runtime.topology.group.is_together:
+                stack.enter_context(_keeping_metrics(bound.model, turn))
+        yield lone
+
+
+@contextlib.contextmanager
+def _keeping_metrics(model: Any, turn: contextlib.AbstractContextManager[None]) -> Iterator[None]:
+    """The joint call's running totals have to stay equal to the other ranks'."""
+    with turn:
+        saved = [(variable, variable.numpy()) for variable in model.metrics_variables]
+    try:
+        yield
+    finally:
+        with turn:
+            model.reset_metrics()  # Also those that the call has made.
+            for variable, value in saved:
+                variable.assign(value)
