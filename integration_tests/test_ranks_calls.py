@@ -58,7 +58,7 @@ def test_the_chiefs_adapted_state_wins_also_after_a_trace(runtime, own):
 
     stock, stock_layer = seeded(lambda: adapted(X))
     with runtime.scope():
-        model, layer = seeded(lambda: adapted(X * (1 + own) + own))
+        model, layer = seeded(lambda: adapted(X * (1 + own) + runtime.rank))
     assert_close(model.predict(X, verbose=0), direct(stock, X))
     stock_layer.adapt(X + 3)
     layer.adapt(X + 3 + own)
@@ -67,8 +67,18 @@ def test_the_chiefs_adapted_state_wins_also_after_a_trace(runtime, own):
         assert_close(model.predict(X, verbose=0), direct(stock, X))
 
 
+def test_all_get_the_chiefs_result_of_adapt_at_once(runtime, own):
+    expected = layers.Normalization()
+    expected.adapt(X)
+    with runtime.scope():
+        layer = layers.Normalization()
+        layer.adapt(X + own)
+        assert_close(direct(layer, X), direct(expected, X))
+
+
 @pytest.mark.backend("tensorflow")
-def test_the_chiefs_vocabularies_win(runtime, own):
+@pytest.mark.parametrize("moment", ["adapt", "fit"])
+def test_the_chiefs_vocabularies_win(moment, runtime, own):
     texts = np.array(["red fox", "blue sky", "red red sky", "grey owl"] * 2, object)
     numbers = np.array([[1], [2], [2], [3], [5], [5], [5], [8]])
 
@@ -76,16 +86,17 @@ def test_the_chiefs_vocabularies_win(runtime, own):
         words = layers.TextVectorization(12, output_mode="tf_idf", pad_to_max_tokens=True)
         words.adapt(texts[seen:4])
         features = keras.utils.FeatureSpace({"n": "integer_categorical"})
-        features.adapt(tf.data.Dataset.from_tensor_slices({"n": numbers + seen}), verbose=0)
-        text, number = keras.Input((), dtype="string"), keras.Input((1,), dtype="int64")
-        joined = layers.Concatenate()([words(text), features({"n": number})])
-        model = compiled(keras.Model([text, number], layers.Dense(1, "sigmoid")(joined)))
+        # Only a joint `adapt` comes in time for a vocabulary of another size.
+        features.adapt({"n": numbers[seen * (moment == "adapt") :] + seen}, verbose=0)
+        inputs = [keras.Input((), dtype="string"), features.get_inputs()["n"]]
+        joined = layers.Concatenate()([words(inputs[0]), features.get_encoded_features()])
+        model = compiled(keras.Model(inputs, layers.Dense(1, "sigmoid")(joined)))
         history = fit(model, [texts, numbers], Y[:8], batch_size=4)["history"]
         return history, words.get_vocabulary(), model.predict([texts, numbers], verbose=0)
 
     expected = seeded(lambda: scenario(0))
     with runtime.scope():
-        assert_close(seeded(lambda: scenario(own)), expected)
+        assert_close(seeded(lambda: scenario(own if moment == "adapt" else runtime.rank)), expected)
 
 
 def frozen(model, is_frozen):

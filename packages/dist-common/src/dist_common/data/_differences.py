@@ -47,7 +47,7 @@ def accept_chiefs(
 
     The other ranks look through their `own` batches for the rows of the chief's `sample`.
     """
-    clues = group.gather(_clues(), "the comparison of input")
+    clues = group.gather(_rank_reads.clues(), "the comparison of input")
     asked, mentioned = (next(filter(None, kind), None) for kind in zip(*clues, strict=True))
     if asked or mentioned:
         wanted = group.broadcast([] if group.rank else row_digests(sample), "the chief's rows")
@@ -60,11 +60,6 @@ def accept_chiefs(
                 )
     if not group.rank:
         _say_once()
-
-
-def _clues() -> tuple[str | None, str | None]:
-    asked = _rank_reads.asked_at()
-    return asked, None if asked else _rank_reads.mentioned_at()
 
 
 def _search(

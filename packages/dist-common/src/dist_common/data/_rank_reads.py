@@ -42,12 +42,13 @@ def note_read() -> None:
             _asked_at = f"{Path(reader.f_code.co_filename).name}:{reader.f_lineno}"
 
 
-def asked_at() -> str | None:
-    return _asked_at
+def clues() -> tuple[str | None, str | None]:
+    """Where the script asked us for its rank; else where its source gets one elsewhere."""
+    return _asked_at, None if _asked_at else _mentioned_at()
 
 
-def mentioned_at() -> str | None:
-    """Where the calling code, or a module beside it, gets a rank from someone else."""
+def _mentioned_at() -> str | None:
+    """Looks at the calling code, and at the modules beside it."""
     callers, frame = set(), inspect.currentframe()
     while frame := frame and frame.f_back:
         file = frame.f_code.co_filename

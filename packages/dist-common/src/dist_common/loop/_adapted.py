@@ -7,8 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from .._contract import Model
-from ..cluster import Group
+from .._contract import Model, Topology
 from ..training import _keras
 
 _LOOKUPS = keras.layers.IntegerLookup, keras.layers.StringLookup
@@ -27,14 +26,14 @@ def _has_adapted_bins(layer: Any) -> bool:
     return isinstance(layer, keras.layers.Discretization) and layer.num_bins is not None
 
 
-def agree_on_tables(model: Model, group: Group) -> bool:
+def agree_on_tables(model: Model, topology: Topology) -> bool:
     """Gives every rank the chief's vocabularies and bins. Says whether any differed."""
     layers = [
         layer
         for layer in _keras.layers_of(model)
         if isinstance(layer, _LOOKUPS) or _has_adapted_bins(layer)
     ]
-    tables = list(map(_table_of, layers))
+    group, tables = topology.group, list(map(_table_of, layers))
     own = [hashlib.sha256(repr(table).encode()).digest() for table in tables]
     found = group.gather(own, "the check of vocabularies")
     if len(set(map(len, found))) > 1:
@@ -43,7 +42,8 @@ def agree_on_tables(model: Model, group: Group) -> bool:
     for index in differing:
         chiefs = group.broadcast(tables[index], "the chief's vocabulary")
         if chiefs != tables[index]:
-            _set_table(layers[index], chiefs)
+            with topology.outside_scope():  # It may make a variable, on this rank only.
+                _set_table(layers[index], chiefs)
     return bool(differing)
 
 

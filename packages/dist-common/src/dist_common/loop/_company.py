@@ -10,32 +10,29 @@ from typing import Any
 
 from .._meter import measured
 from .._per_process import is_marked
+from ..cluster import Group
 from ..data._reading import by_itself, is_by_itself
 from ..training import _keras
 from ..training._bound import Bound
 
+_TRAINING = "fit", "train_on_batch"
 #: Held by the thread that is in a joint call.
 _line = threading.RLock()
-#: Besides the main thread, the latest to make a call that takes every rank may offer others.
+#: Besides the main thread, the latest to train may offer calls to the other ranks.
 _leader: threading.Thread | None = None
 
 
 def call(method: str, ours: Callable[..., Any], bound: Bound, args: Any, kwargs: Any) -> Any:
     global _leader
-    group, thread = bound.runtime.topology.group, threading.current_thread()
-    need = _need_for_all(method, bound, args, kwargs)
-    trains = method in ("fit", "train_on_batch")
-    may_lead = need or thread in (threading.main_thread(), _leader)
-    if may_lead and not is_by_itself.get() and _line.acquire(blocking=False):
-        try:
-            if need or group.all_make(_topic(method)):
-                _leader = thread if trains else _leader
-                with group.together():
-                    if need and not trains:  # Names it, should another rank be elsewhere.
-                        group.barrier(f"{need}, which takes every rank")
-                    return ours(bound, *args, **kwargs)
-        finally:
-            _line.release()
+    group, need = bound.runtime.topology.group, _need_for_all(method, bound, args, kwargs)
+    with _on_the_line() if need else offer(method, group) as is_joint:
+        if is_joint:
+            with group.together():
+                if method in _TRAINING:
+                    _leader = threading.current_thread()
+                elif need:  # Names it, should another rank be elsewhere.
+                    group.barrier(f"{need}, which takes every rank")
+                return ours(bound, *args, **kwargs)
     if need:
         raise RuntimeError(
             f"{need} takes every rank, but it was called by rank {group.rank} alone: while input "
@@ -47,9 +44,30 @@ def call(method: str, ours: Callable[..., Any], bound: Bound, args: Any, kwargs:
         return ours(lone, *args, **kwargs)
 
 
+@contextlib.contextmanager
+def offer(method: str, group: Group) -> Iterator[bool]:
+    """Yields whether every rank is making this call."""
+    if threading.current_thread() not in (threading.main_thread(), _leader):
+        yield False
+        return
+    with _on_the_line() as is_free:
+        yield is_free and group.all_make(_topic(method))
+
+
+@contextlib.contextmanager
+def _on_the_line() -> Iterator[bool]:
+    """Yields whether this thread may talk to the other ranks now."""
+    is_free = not is_by_itself.get() and _line.acquire(blocking=False)
+    try:
+        yield is_free
+    finally:
+        if is_free:
+            _line.release()
+
+
 def _need_for_all(method: str, bound: Bound, args: Any, kwargs: Any) -> str | None:
     """What it is that no rank can do by itself."""
-    if method in ("fit", "train_on_batch"):
+    if method in _TRAINING:
         return method
     if kwargs.get(_keras.CACHED_VALIDATION):
         return "fit's validation"

@@ -47,7 +47,7 @@ def begin_together(
 
     if comparable:
         check_settings()
-    if agree_on_tables(model, group) or len(begun) > 1:
+    if agree_on_tables(model, topology) or len(begun) > 1:
         _drop_traces()
         runner = current_runner()
     if comparable:

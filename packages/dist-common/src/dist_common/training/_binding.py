@@ -13,7 +13,7 @@ from .._contract import Model
 from .._per_process import unmarked
 from .._process import Process
 from .._runtime import Runtime, open_scope
-from ..loop import _company, _compile_choices
+from ..loop import _company, _compile_choices, _joint_adapt
 from . import _keras, _loop, _writers
 from ._bound import Bound
 from ._marks import lift_marks_for_overrides, with_marks_back
@@ -33,6 +33,7 @@ def install(process: Process) -> None:
     if installed:
         return
     _writers.install(_runtime_of)
+    _joint_adapt.install(lambda: _process.ambient() if _process else None)
     _keras.hook(*_keras.SET_DEFAULT_POLICY, _keras.set_default_policy)
     _keras.hook(keras.Layer, "__init__", _construct_layer)
     _keras.hook(_keras.Trainer, "__init__", _construct_model)
