@@ -23,7 +23,7 @@ group = meet(detect_cluster(), float(os.environ.get("PATIENCE", 60)))
 def start(tmp_path):
     """Starts the launcher on a script, with an empty package standing in for a backend."""
     (tmp_path / "dist_jax.py").touch()
-    started = []
+    started, home = [], {"HOME": str(tmp_path), "XDG_CONFIG_HOME": str(tmp_path / ".config")}
 
     def start_launcher(code, *options, arguments=(), prelude="", **environment):
         (tmp_path / "job.py").write_text(prelude + textwrap.dedent(code))
@@ -31,7 +31,10 @@ def start(tmp_path):
             subprocess.Popen(
                 [sys.executable, "-m", "dist_facade", "launch", *options, "job.py", *arguments],
                 cwd=tmp_path,
-                env=os.environ | {"KERAS_BACKEND": "jax", "JOB": str(tmp_path)} | environment,
+                env=os.environ
+                | home
+                | {"KERAS_BACKEND": "jax", "JOB": str(tmp_path)}
+                | environment,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 text=True,

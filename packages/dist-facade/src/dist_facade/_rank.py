@@ -12,6 +12,7 @@ import wrapt
 from dist_common import checking
 from dist_common.cluster import PREEMPTED
 from dist_common.launching import LIFELINE
+from dist_common.ranks import note_failing_exit
 
 from ._backend import process
 
@@ -41,9 +42,8 @@ def main() -> None:
         else:
             runpy.run_path(script, run_name="__main__")
     except SystemExit as exit_:
-        # In a group, the hook tells the other ranks; Python does not call it for an exit.
-        if exit_.code not in (None, 0, PREEMPTED) and sys.excepthook is not sys.__excepthook__:
-            sys.excepthook(SystemExit, exit_, exit_.__traceback__)
+        if exit_.code not in (None, 0, PREEMPTED):
+            note_failing_exit(exit_)
         raise
 
 

@@ -7,6 +7,8 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
+from ..ranks import let_excepthook_run
+
 #: The exit code of a rank that ends only because another one failed.
 PEER_FAILED = 70
 #: The exit code after SIGTERM, as a shell reports it.
@@ -35,8 +37,8 @@ def end_process(cause: str, own_error: BaseException | None) -> NoReturn:
         if path := os.environ.get(CAUSE_FILE):
             with contextlib.suppress(FileExistsError), Path(path).open("x") as file:
                 file.write(cause)
-        if own_error is not None and not isinstance(own_error, SystemExit):
-            traceback.print_exception(own_error)
+    let_excepthook_run(own_error)
+    with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()
         print(f"keras-dist: stopping, because {cause}", file=sys.stderr, flush=True)
     os._exit(PEER_FAILED if own_error is None else exit_code(own_error))

@@ -1,11 +1,10 @@
-"""The ranks' line to each other, through the chief: small Python values and signs of life.
+"""The ranks' line to each other, through the chief: plain data and signs of life.
 
 Tensors travel by the framework's collectives, which can neither name a rank that is missing
 nor tell that two ranks are making different calls.
 """
 
 import contextlib
-import pickle
 import queue
 import threading
 import time
@@ -13,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar, final
 
-from ..ranks import Offers
+from ..ranks import Offers, decode, encode, parcels
 from ._cluster import LOOPBACK
 from ._failure import describe, end_process
 from ._link import Link
@@ -41,6 +40,8 @@ class Group:
         self.size = len(hosts)
         #: The address at which the others reach each rank.
         self.hosts = tuple(hosts)
+        #: Signs the script's own values. None unless every rank has proved the job's secret.
+        self.key: bytes | None = None
         self._links = links
         self._inboxes: dict[Link, queue.SimpleQueue[Any]] = {k: queue.SimpleQueue() for k in links}
         self._state = threading.RLock()
@@ -66,16 +67,35 @@ class Group:
         """Every rank's value, in rank order, on every rank."""
         if self.size == 1:
             return [value]
-        parts = self._exchange(call, pickle.dumps(value), lambda parts: parts)
-        return [value if rank == self.rank else pickle.loads(p) for rank, p in enumerate(parts)]
+        parts = self._exchange(call, encode(value), lambda parts: parts)
+        return [value if rank == self.rank else decode(p) for rank, p in enumerate(parts)]
 
     def broadcast(self, value: T, call: str = "broadcast") -> T:
         """The chief's value, on every rank."""
         if self.size == 1:
             return value
-        part = None if self.rank else pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        part = None if self.rank else encode(value)
         chiefs = self._exchange(call, part, lambda parts: parts[0])
-        return pickle.loads(chiefs) if self.rank else value
+        return decode(chiefs) if self.rank else value
+
+    def gather_object(self, value: T) -> list[T]:
+        """For the script's own values, which need not be plain data."""
+        if self.size == 1:
+            return [value]
+        found = self.gather(parcels.wrap(value, self.key))
+        parcels.check(found[self.rank])
+        return [
+            value if rank == self.rank else parcels.unwrap(parcel, self.key)
+            for rank, parcel in enumerate(found)
+        ]
+
+    def broadcast_object(self, value: T) -> T:
+        """For the script's own values, which need not be plain data."""
+        if self.size == 1:
+            return value
+        parcel = self.broadcast(() if self.rank else parcels.wrap(value, self.key))
+        parcels.check(parcel)
+        return parcels.unwrap(parcel, self.key) if self.rank else value
 
     def barrier(self, call: str = "barrier") -> None:
         self.gather(None, call)
@@ -234,17 +254,10 @@ class Group:
 
     def abort(self, cause: str, told_by: Link | None = None) -> NoReturn:
         self._ending.acquire()  # Never released: the first cause is the one that is told.
-        farewells = [
-            threading.Thread(target=link.send, args=("abort", cause), daemon=True)
-            for link in self._links
-            if link is not told_by
-        ]
         deadline = time.monotonic() + _FAREWELL_SECONDS
-        for farewell in farewells:
-            with contextlib.suppress(RuntimeError):  # No thread starts at interpreter exit.
-                farewell.start()
-        for farewell in filter(threading.Thread.is_alive, farewells):
-            farewell.join(max(0, deadline - time.monotonic()))
+        for link in self._links:
+            if link is not told_by:
+                link.send_last(deadline, "abort", cause)
         ours = cause.startswith((f"rank {self.rank} raised", f"rank {self.rank} exited"))
         end_process(cause, self._own_error if ours else None)
 

@@ -4,9 +4,7 @@ The chief listens only until all have arrived. The framework's coordinator then 
 port, so a job needs no more open ports than its scheduler declared.
 """
 
-import atexit
 import contextlib
-import hmac
 import json
 import os
 import random
@@ -18,6 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._log import logger
+from ..ranks import TOKEN, Identity, find_secret, handshake, take_unless_seeded, watch_script
 from ._cluster import Address, Cluster
 from ._group import Group
 from ._link import Link
@@ -25,7 +24,7 @@ from ._link import Link
 #: A framework's own watch is a backstop: it must not speak before the group, which names the rank.
 FRAMEWORK_GRACE_SECONDS = 60
 _HELLO_SECONDS = 5.0
-_HELLO_BYTES = 1024
+_INVITATION_BYTES = 1024
 _RETRY_SECONDS = 0.05
 _PATIENCE_SECONDS = 20.0
 
@@ -41,26 +40,35 @@ def check_not_started(cluster: Cluster, framework: str, has_started: bool) -> No
 
 def meet(cluster: Cluster, timeout: float) -> Group:
     assert cluster.coordinator is not None
-    token = os.environ.get("KERAS_DIST_TOKEN", "").strip()
+    size = cluster.world_size
+    indices = {cluster.rank, cluster.task[1]} if cluster.jobs else {cluster.rank}
+    identity = Identity.of(cluster.launcher, indices, os.environ, sys.argv)
+    terms = handshake.Handshake(size, find_secret(size, os.environ), identity)
     if cluster.rank:
-        return _arrive(cluster.rank, cluster.world_size, cluster.coordinator, token, timeout)
+        return _arrive(cluster.rank, cluster.coordinator, terms, timeout)
     if cluster.launcher == "Open MPI":
         _check_is_this_host(cluster.coordinator)
     with _listen(cluster.coordinator) as listener:
-        return _receive(listener, cluster.world_size, token, timeout)
+        return _receive(listener, terms, timeout)
 
 
 def meet_through(
     broadcast: Callable[[bytes], bytes], rank: int, size: int, chief_host: str, timeout: float
 ) -> Group:
-    """For a framework that is connected already, and can pass on the chief's address."""
+    """For a framework that is connected already, and can pass on the chief's address.
+
+    Its line is open to view, so it carries a name for the job, and no secret.
+    """
+    secret = find_secret(size, os.environ)
     if rank:
-        host, port, token = json.loads(broadcast(bytes(_HELLO_BYTES)))
-        return _arrive(rank, size, Address(host, port), token, timeout)
+        host, port, name = json.loads(broadcast(bytes(_INVITATION_BYTES)))
+        terms = handshake.Handshake(size, secret, Identity(name))
+        return _arrive(rank, Address(host, port), terms, timeout)
     with _listen(Address(chief_host, 0)) as listener:
-        token = secrets.token_hex(16)
-        broadcast(_padded([chief_host, listener.getsockname()[1], token]))
-        return _receive(listener, size, token, timeout)
+        name = secrets.token_hex(16)
+        invitation = json.dumps([chief_host, listener.getsockname()[1], name])
+        broadcast(invitation.encode().ljust(_INVITATION_BYTES))
+        return _receive(listener, handshake.Handshake(size, secret, Identity(name)), timeout)
 
 
 def _check_is_this_host(address: Address) -> None:
@@ -92,55 +100,70 @@ def _listen(address: Address) -> socket.socket:
         ) from None
 
 
-def _receive(listener: socket.socket, size: int, token: str, timeout: float) -> Group:
+def _receive(listener: socket.socket, terms: handshake.Handshake, timeout: float) -> Group:
+    size = terms.size
     arrived: dict[int, socket.socket] = {}
+    unproved: list[int] = []
     deadline, problem = time.monotonic() + timeout, None
     while len(arrived) < size - 1 and not problem:
         missing = ", ".join(str(rank) for rank in range(1, size) if rank not in arrived)
         listener.settimeout(max(0.01, min(_PATIENCE_SECONDS, deadline - time.monotonic())))
-        try:
-            connection = listener.accept()[0]
-        except TimeoutError:
-            if time.monotonic() < deadline:
-                logger.info("Waiting for rank %s.", missing)
-                continue
+        if time.monotonic() > deadline:
             problem = (
                 f"rank {missing} did not arrive within {timeout:g} s. Check that every process "
                 "was started and can reach rank 0, or raise `timeout`."
             )
             break
-        hello = _hello_of(connection, token)
-        if hello is None:
+        try:
+            connection, (host, *_) = listener.accept()
+        except TimeoutError:
+            if time.monotonic() < deadline:
+                logger.info("Waiting for rank %s.", missing)
+            continue
+        arrival = _admit(connection, host, terms)
+        if arrival is None:
             connection.close()
-        elif hello[1] != size or hello[0] in arrived:
-            problem = f"a process arrived as rank {hello[0]} of {hello[1]}, but this job has "
-            problem += f"{size} ranks and waits for {missing}. Give each process its own rank."
+        elif arrival.rank in arrived:
+            problem = (
+                f"two processes arrived as rank {arrival.rank}, and none as rank {missing}. Give "
+                f"each process its own rank, and each job its own {TOKEN}."
+            )
             arrived[-1] = connection
         else:
-            arrived[hello[0]] = connection
+            arrived[arrival.rank] = connection
+            unproved += [arrival.rank] * (not arrival.proved)
     listener.close()
     for connection in arrived.values():
         with contextlib.suppress(OSError):
-            connection.sendall(_padded([problem and problem[:900], token]))
+            handshake.send(connection, [problem, not unproved])
     if problem:
         for connection in arrived.values():
             connection.close()
         raise RuntimeError(f"The job cannot start: {problem}")
+    if unproved:
+        logger.warning(
+            "Rank %s joined without a secret in common with rank 0, so any process that reaches "
+            "this port could have. Set the same %s for every rank.",
+            ", ".join(map(str, sorted(unproved))),
+            TOKEN,
+        )
     connections = [arrived[rank] for rank in range(1, size)]
     hosts = _hosts(connections)
     links = [Link(connection, rank, timeout) for rank, connection in enumerate(connections, 1)]
-    return _take_charge(Group(0, hosts, links))
+    return _take_charge(Group(0, hosts, links), None if unproved else terms.key)
 
 
-def _hello_of(connection: socket.socket, token: str) -> tuple[int, int] | None:
+def _admit(
+    connection: socket.socket, host: str, terms: handshake.Handshake
+) -> handshake.Arrival | None:
     """None for whatever is not a rank of this job, such as a health check."""
-    connection.settimeout(_HELLO_SECONDS)
     try:
-        rank, size, theirs = _read(connection)
-        valid = hmac.compare_digest(theirs.encode(), token.encode()) and 0 < rank < size
-    except (OSError, ValueError, TypeError, AttributeError):
-        return None
-    return (rank, size) if valid else None
+        return terms.admit(connection, _HELLO_SECONDS)
+    except handshake.TurnedAwayError as reason:
+        logger.warning("A process on %s was turned away: %s", host.removeprefix("::ffff:"), reason)
+    except handshake.GARBLED:
+        pass
+    return None
 
 
 def _hosts(connections: list[socket.socket]) -> list[str]:
@@ -155,7 +178,7 @@ def _hosts(connections: list[socket.socket]) -> list[str]:
     return [(chief if peer.is_loopback else peer).host for peer in [chief, *peers]]
 
 
-def _arrive(rank: int, size: int, chief: Address, token: str, timeout: float) -> Group:
+def _arrive(rank: int, chief: Address, terms: handshake.Handshake, timeout: float) -> Group:
     deadline = time.monotonic() + timeout
     while True:
         try:
@@ -169,36 +192,28 @@ def _arrive(rank: int, size: int, chief: Address, token: str, timeout: float) ->
                     f"({error}). Check that it was started there, or raise `timeout`."
                 ) from None
             time.sleep(_RETRY_SECONDS)
-    connection.settimeout(timeout + _HELLO_SECONDS)
+    patience = timeout + _HELLO_SECONDS
     try:
-        connection.sendall(_padded([rank, size, token]))
-        problem, theirs = _read(connection)
-        if theirs != token:
-            raise ValueError("wrong token")
-    except (OSError, ValueError, TypeError):
-        problem = f"rank 0 at {chief} has died, or belongs to another job or KERAS_DIST_TOKEN."
+        key = terms.introduce(connection, rank, patience)
+        problem, all_proved = handshake.receive(connection, time.monotonic() + patience)
+    except handshake.TurnedAwayError as reason:
+        problem = f"rank {rank} cannot join rank 0 at {chief}: {reason}"
+    except handshake.GARBLED:
+        problem = (
+            f"what listens at {chief} has died, or is no rank 0 of this release of keras-dist. "
+            "Look at rank 0's output, or choose another port with KERAS_DIST_COORDINATOR=host:port."
+        )
     if problem:
         connection.close()
         raise RuntimeError(f"The job cannot start: {problem}")
-    return _take_charge(Group(rank, [""] * size, [Link(connection, 0, timeout)]))
+    group = Group(rank, [""] * terms.size, [Link(connection, 0, timeout)])
+    return _take_charge(group, key if all_proved else None)
 
 
-def _take_charge(group: Group) -> Group:
-    sys.excepthook = lambda kind, error, traceback: group.fail(error)
-    atexit.register(group.leave)
+def _take_charge(group: Group, key: bytes | None) -> Group:
+    group.key = key
+    watch_script(group.fail, group.leave)
     # Keras draws the seeds of unseeded layers from `random`.
     group.hosts, state = group.broadcast((group.hosts, random.getstate()), "the start")
-    random.setstate(state)
+    take_unless_seeded(state)
     return group
-
-
-def _padded(value: object) -> bytes:
-    """Of a fixed size and in JSON, since nothing is known yet about the other side."""
-    return json.dumps(value).encode().ljust(_HELLO_BYTES)
-
-
-def _read(connection: socket.socket) -> Any:
-    data = b""
-    while len(data) < _HELLO_BYTES and (part := connection.recv(_HELLO_BYTES - len(data))):
-        data += part
-    return json.loads(data)

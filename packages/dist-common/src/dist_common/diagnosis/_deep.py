@@ -23,7 +23,7 @@ def examine_deeply(found: Diagnosis, start: Callable[[], Runtime]) -> Diagnosis:
         problem = f"The backend could not run a step: {error}"
         return dataclasses.replace(found, problems=(*found.problems, problem))
     ranks, problems = [], []
-    for check, theirs in runtime.gather(own):
+    for check, theirs in runtime.topology.group.gather(own, "the diagnosis"):
         ranks.append(check)
         label = f"Rank {check.rank}: " * (runtime.world_size > 1)
         problems += [

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-_SECRET_NAME = re.compile("TOKEN|SECRET|PASS|KEY|CREDENTIAL|AUTH", re.IGNORECASE)
+_SECRET_NAME = re.compile("TOKEN|SECRET|PASS|KEY|CREDENTIAL|AUTH|PRECONDITION", re.IGNORECASE)
 _LOGIN_IN_ADDRESS = re.compile(r"[^\s'\"/=]+@")
 # Shorter values, such as "true", are settings.
 _MIN_LENGTH = 6

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from .._hardware import Hardware
 from ..cluster import DEFAULT_PORT, LOOPBACK, MAX_PROCESSES, Address, Cluster, free_ports
+from ..ranks import JOB_ID, TOKEN, job_id
 
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 
@@ -18,6 +19,8 @@ class Hosts:
     rank: int = 0
     #: Where the first host listens.
     coordinator: Address | None = None
+    #: The scheduler's name for the job.
+    job_id: str | None = None
 
     @classmethod
     def parse(cls, listing: str, rank: int | None) -> "Hosts":
@@ -33,7 +36,8 @@ class Hosts:
     @classmethod
     def of(cls, cluster: Cluster) -> "Hosts":
         """For a launcher that a scheduler has started once per host."""
-        return cls(cluster.world_size, cluster.rank, cluster.coordinator)
+        name = job_id(cluster.launcher, os.environ)
+        return cls(cluster.world_size, cluster.rank, cluster.coordinator, name)
 
 
 @dataclass(frozen=True)
@@ -64,9 +68,10 @@ def plan_tasks(processes: int, servers: int, hosts: Hosts, hardware: Hardware) -
     shared = {"KERAS_DIST_WORLD_SIZE": str(processes * hosts.count)}
     if hosts.count > 1:
         shared["KERAS_DIST_COORDINATOR"] = str(hosts.coordinator)
+        shared |= {JOB_ID: hosts.job_id} if hosts.job_id else {}
     else:
         shared["KERAS_DIST_COORDINATOR"] = str(Address(LOOPBACK, *free_ports(1)))
-        shared["KERAS_DIST_TOKEN"] = secrets.token_hex(16)
+        shared[TOKEN] = secrets.token_hex(16)
     if processes > 1:
         threads = str(max(1, hardware.cpu_cores // processes))
         shared |= {name: threads for name in _THREAD_LIMITS if name not in os.environ}

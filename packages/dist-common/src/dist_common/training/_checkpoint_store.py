@@ -68,7 +68,7 @@ class CheckpointStore:
         places = [i for i, v in enumerate(variables) if self._topology.share_of(v) < 1]
         shards, wait_for_shards = None, lambda: None
         if places and self._is_shared:
-            folder = self._on_chief(self._files.next_shard_folder)
+            folder = self._folder / self._on_chief(lambda: self._files.next_shard_folder().name)
             store = self._topology.shard_store()
             stored, wait_for_shards = store.write(folder, [variables[place] for place in places])
             shards = folder.name, places, stored
@@ -102,10 +102,10 @@ class CheckpointStore:
     def _is_shared(self) -> bool:
         if self._group.size == 1:
             return True
-        token = self._on_chief(lambda: self._folder / f"keras-dist.{secrets.token_hex(8)}.probe")
-        self._on_chief(token.touch)
-        seen = self._group.gather(token.exists(), "a checkpoint")
-        self._on_chief(token.unlink)
+        probe = self._folder / self._on_chief(lambda: f"keras-dist.{secrets.token_hex(8)}.probe")
+        self._on_chief(probe.touch)
+        seen = self._group.gather(probe.exists(), "a checkpoint")
+        self._on_chief(probe.unlink)
         return all(seen)
 
     def _on_chief(self, work: Callable[[], T]) -> T:
@@ -116,7 +116,17 @@ class CheckpointStore:
                 result = work()
             except (OSError, RuntimeError) as raised:
                 error = raised
-        result, error = self._group.broadcast((result, error), "a checkpoint")
-        if error:
-            raise error
+        result, failure = self._group.broadcast((result, error and _plain(error)), "a checkpoint")
+        if failure:
+            raise error or _error_from(*failure)
         return cast(T, result)
+
+
+def _plain(error: Exception) -> tuple[Any, ...]:
+    if isinstance(error, OSError) and error.errno:
+        return True, error.errno, error.strerror, error.filename and str(error.filename)
+    return isinstance(error, OSError), str(error)
+
+
+def _error_from(is_os_error: bool, *arguments: Any) -> Exception:
+    return (OSError if is_os_error else RuntimeError)(*arguments)
