@@ -67,11 +67,11 @@ class Runtime:
 
     def broadcast(self, value: T) -> T:
         """The chief's value, on every rank. It must be picklable."""
-        return self.topology.group.broadcast(value)
+        return self.topology.group.broadcast_object(value)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order, on every rank. It must be picklable."""
-        return self.topology.group.gather(value)
+        return self.topology.group.gather_object(value)
 
     @contextlib.contextmanager
     def chief_first(self) -> Iterator[None]:
