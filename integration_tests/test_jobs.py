@@ -22,6 +22,13 @@ JOBS = Path(__file__).parent / "jobs"
 LAUNCH = ["-m", "dist_facade", "launch"]
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _secret_outside_the_home(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        yield
+
+
 @contextlib.contextmanager
 def running(commands, environments=None, **options):
     with contextlib.ExitStack() as stack:
@@ -114,6 +121,15 @@ def test_processes_started_by_hand(how):
     assert chief["weights"] == worker["weights"]
     assert chief["path"] == "model.keras" != worker["path"]
     assert not ON_TENSORFLOW or chief["strategy"] == "CollectiveAllReduceStrategy"
+
+
+def test_batches_travel_and_models_are_written_once(tmp_path):
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_ports(1)[0])}
+    command = [sys.executable, JOBS / "sending_and_saving.py", tmp_path]
+    chief, other = outputs_of([command] * 2, [job | {"RANK": rank} for rank in "01"])
+    assert ("Saved artifact at 'exported/1'" in chief) == ON_TENSORFLOW
+    assert "Saved" not in other
+    assert not list(tmp_path.rglob(".saving-*"))
 
 
 MPIRUN = "mpirun -n 2 --oversubscribe --allow-run-as-root --bind-to none".split()  # noqa: SIM905

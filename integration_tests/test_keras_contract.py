@@ -9,12 +9,25 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+from dist_common import keras_api
 from dist_common.training import _keras, _loop
 
 from .harness import ON_TENSORFLOW, compiled, fit, network
 
 BACKEND_PACKAGE = importlib.import_module("dist_tf" if ON_TENSORFLOW else "dist_jax")
-SEAMS = [_keras, importlib.import_module(f"{BACKEND_PACKAGE.__name__}._keras")]
+ROOTS = Path(keras_api.__file__).parents[1], Path(BACKEND_PACKAGE.__file__).parent
+SOURCES = {path: root.parent for root in ROOTS for path in sorted(root.rglob("*.py"))}
+
+
+def is_seam(path):
+    return path.name == "_keras.py" or "keras_api" in path.relative_to(SOURCES[path]).parts
+
+
+def module_at(path):
+    return importlib.import_module(".".join(path.relative_to(SOURCES[path]).with_suffix("").parts))
+
+
+SEAMS = [module_at(path) for path in SOURCES if is_seam(path) and path.stem != "__init__"]
 
 
 def private_attributes(path):
@@ -62,7 +75,7 @@ def specimens():
 
 @pytest.mark.backend("tensorflow")
 def test_the_method_that_broadcasts_initial_values_exists(specimens):
-    assert hasattr(specimens["extended"], SEAMS[1].INITIAL_VALUE)
+    assert hasattr(specimens["extended"], BACKEND_PACKAGE._keras.INITIAL_VALUE)
 
 
 @pytest.mark.parametrize("seam", SEAMS, ids=lambda seam: seam.__name__)
@@ -71,15 +84,20 @@ def test_private_names_exist(seam, specimens):
     missing = [
         f"{o}.{name}" for o, name in used if not hasattr(eval(o, vars(seam) | specimens), name)
     ]
-    assert used
     assert not missing
 
 
 def test_private_names_appear_only_in_the_seams():
-    roots = Path(_keras.__file__).parents[1], Path(BACKEND_PACKAGE.__file__).parent
-    for path in (path for root in roots for path in root.rglob("*.py") if path.name != "_keras.py"):
+    assert private_attributes(_keras.__file__)
+    for path in (path for path in SOURCES if not is_seam(path)):
         assert not re.search(r"keras\.src|jax\._src|tensorflow\.python", path.read_text()), path
         assert not private_attributes(path), path
+
+
+def test_every_writer_takes_its_path_second():
+    for writer in keras_api.saving.WRITERS:
+        parameters = inspect.signature(getattr(writer.owner, writer.name)).parameters
+        assert list(parameters)[1] == "filepath", writer
 
 
 @pytest.mark.parametrize(

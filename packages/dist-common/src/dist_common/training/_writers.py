@@ -2,87 +2,138 @@
 
 import copy
 import functools
+import inspect
 import os
 import tempfile
+import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import keras
+import wrapt
 
+from .._context import setting
 from .._contract import Model
 from .._meter import meter
 from .._runtime import Runtime
 from .._scratch import scratch_folder
+from ..keras_api import saving
 from . import _keras
+from ._drafts import as_asked_for, write_whole
 from ._state import variables_of
 
 Stock = Callable[..., Any]
 RuntimeOf = Callable[[Model], Runtime | None]
-_SINGLE_FILES = (".keras", ".h5", ".hdf5")
+
+# Writers call each other, and the outermost has settled which ranks write.
+_is_writing = ContextVar("is_writing", default=False)
+_tracked: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
 
 def install(runtime_of: RuntimeOf) -> None:
+    # These ask before they overwrite, which only the rank that writes may do.
     for owner, name in _keras.SAVE_FUNCTIONS:
-        _keras.hook(owner, name, functools.partial(_save, runtime_of))
+        _keras.hook(owner, name, functools.partial(_save, runtime_of, None))
+    for writer in saving.WRITERS:
+        _keras.hook(writer.owner, writer.name, functools.partial(_save, runtime_of, writer))
+    for writer in saving.HUB_WRITERS:
+        hook = functools.partial(_hook_hub, runtime_of, writer)
+        wrapt.register_post_import_hook(hook, writer.owner[0])
+    for archive in saving.ARCHIVES:
+        _keras.hook(archive, "track", _track)
+    _keras.hook(*saving.PRINT, _print)
+    _keras.hook(*saving.ORBAX_SAVE, functools.partial(_save_with_orbax, runtime_of))
     backup = keras.callbacks.BackupAndRestore
     _keras.hook(*_keras.BACKUP, functools.partial(_back_up, runtime_of))
     _keras.hook(backup, "on_train_end", functools.partial(_remove_backup, runtime_of))
     _keras.hook(*_keras.MAKE_FOLDERS, _make_folders)
 
 
+def _hook_hub(runtime_of: RuntimeOf, writer: saving.Writer, module: ModuleType) -> None:
+    owner = getattr(module, writer.owner[1], None)
+    if hasattr(owner, writer.name):  # KerasHub's release is not ours to choose.
+        _keras.hook(owner, writer.name, functools.partial(_save, runtime_of, writer))
+
+
+def _track(stock: Stock, archive: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """An archive is written as the models in it are."""
+    given = (*args, *kwargs.values())
+    _tracked.setdefault(archive, []).extend(part for part in given if isinstance(part, keras.Layer))
+    return stock(archive, *args, **kwargs)
+
+
+def _print(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
+    return stock(*map(as_asked_for, args), **kwargs)
+
+
 def _save(
-    runtime_of: RuntimeOf, stock: Stock, model: Model, filepath: Any, *args: Any, **kwargs: Any
-) -> None:
-    runtime = runtime_of(model)
-    if runtime is None or not isinstance(filepath, str | os.PathLike):
-        stock(model, filepath, *args, **kwargs)
-        return
-    path, topology = os.fspath(filepath), runtime.topology
-    whereabouts = path if _keras.is_remote(path) else str(Path(path).absolute())
+    runtime_of: RuntimeOf, writer: saving.Writer | None, stock: Stock, /, *args: Any, **kwargs: Any
+) -> Any:
+    call = inspect.signature(stock).bind(*args, **kwargs)
+    (_, saved), (path_name, given_path), *_ = call.arguments.items()
+    parts = [saved, *(_tracked.get(saved, ()) if isinstance(saved, saving.ARCHIVES) else ())]
+    is_path = isinstance(given_path, str | os.PathLike)
+    runtime = next(filter(None, map(runtime_of, reversed(parts))), None) if is_path else None
+    if runtime is None:
+        return stock(*args, **kwargs)
 
-    def write(target: str) -> None:
-        # Keras makes a throw-away optimizer while saving.
-        with topology.outside_scope(), meter().doing("saving"):
-            stock(model, target, *args, **kwargs)
+    def write_to(target: str) -> Any:
+        call.arguments[path_name] = target
+        return stock(*call.args, **call.kwargs)
 
-    def write_whole() -> str:
-        overwrite = args[0] if args else kwargs.get("overwrite", True)
-        in_pieces = kwargs.get("max_shard_size") or kwargs.get("zipped") is False or any(args[1:])
-        local_file = path.endswith(_SINGLE_FILES) and not _keras.is_remote(path)
-        if overwrite and local_file and not in_pieces:
-            _replace(Path(path), write)
-        else:
-            write(path)
-        return whereabouts
+    def write(path: str) -> Any:
+        if writer is None or _keras.is_remote(path):
+            return write_to(path)
+        return write_whole(path, write_to, writer.makes_folders)
 
-    if not any(map(topology.spans_processes, variables_of(model))):
-        if topology.group.chief_does(Path(path).name, write_whole) != whereabouts:
-            write_whole()  # This rank asked for a file of its own.
-        return
-    # Each variable is gathered as it is written, so all ranks go through the motions together.
-    if topology.group.broadcast(whereabouts, "save") != whereabouts or runtime.is_chief:
-        write_whole()
+    if _is_writing.get():
+        return write(os.fspath(given_path))
+    variables = [v for part in parts if isinstance(part, keras.Layer) for v in variables_of(part)]
+    # Keras makes a throw-away optimizer while saving.
+    with setting(_is_writing, True), runtime.topology.outside_scope(), meter().doing("saving"):
+        spread = any(map(runtime.topology.spans_processes, variables))
+        (_write_together if spread else _write_once)(runtime, os.fspath(given_path), write)
+    return None
+
+
+def _whereabouts(path: str) -> str:
+    return path if _keras.is_remote(path) else str(Path(path).absolute())
+
+
+def _write_once(runtime: Runtime, path: str, write: Callable[[str], object]) -> None:
+    def write_and_tell() -> str:
+        write(path)
+        return _whereabouts(path)
+
+    if runtime.topology.group.chief_does(Path(path).name, write_and_tell) != _whereabouts(path):
+        write(path)  # This rank asked for a file of its own.
+
+
+def _write_together(runtime: Runtime, path: str, write: Callable[[str], object]) -> None:
+    """Each variable is gathered as it is written, so all ranks go through the motions."""
+    group = runtime.topology.group
+    if group.broadcast(_whereabouts(path), "save") != _whereabouts(path) or runtime.is_chief:
+        write(path)
     else:
         with tempfile.TemporaryDirectory() as scratch:
             write(str(Path(scratch, Path(path).name)))
-    topology.group.barrier("the end of save")
+    group.barrier("the end of save")
 
 
-def _replace(path: Path, write: Callable[[str], None]) -> None:
-    target = path.resolve()
-    if not target.parent.is_dir():
-        write(str(path))  # Keras's own error names the path that the user gave.
-        return
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".saving-") as folder:
-        draft = Path(folder, path.name)
-        write(str(draft))
-        if target.exists() and draft.exists():
-            draft.chmod(target.stat().st_mode)
-        draft.replace(target)
+def _save_with_orbax(
+    runtime_of: RuntimeOf, stock: Stock, callback: Any, /, *args: Any, **kwargs: Any
+) -> None:
+    runtime = runtime_of(callback.model)
+    if runtime is None or callback.is_multihost_enabled():  # On JAX, Orbax shares out the work.
+        stock(callback, *args, **kwargs)
+    else:
+        _write_once(runtime, str(callback.directory), lambda _: stock(callback, *args, **kwargs))
 
 
-def _back_up(runtime_of: RuntimeOf, stock: Stock, callback: Any) -> None:
+def _back_up(runtime_of: RuntimeOf, stock: Stock, callback: Any, /) -> None:
     runtime = runtime_of(callback.model)
     if runtime is None or runtime.is_chief:
         stock(callback)
@@ -90,13 +141,13 @@ def _back_up(runtime_of: RuntimeOf, stock: Stock, callback: Any) -> None:
         callback.model.save_weights(_keras.backup_weights_path(callback))
 
 
-def _remove_backup(runtime_of: RuntimeOf, stock: Stock, callback: Any, logs: Any = None) -> None:
+def _remove_backup(runtime_of: RuntimeOf, stock: Stock, callback: Any, /, logs: Any = None) -> None:
     runtime = runtime_of(callback.model)
     if runtime is None or runtime.is_chief:
         stock(callback, logs)
 
 
-def _make_folders(stock: Stock, path: Any) -> None:
+def _make_folders(stock: Stock, /, path: Any) -> None:
     """Callbacks check and then create, and another rank may come in between."""
     try:
         stock(path)
