@@ -242,6 +242,15 @@ def parity(session, backend):
 
 @nox.session
 @each_backend
+def launched(session, backend):
+    """The whole parity suite as a plain script under the launcher, with tuning forced."""
+    sync(session, "integration", backend=backend)
+    options = ["--programs=all", "--examples=12", *session.posargs]
+    session.run("pytest", "integration_tests/test_launched.py", *options)
+
+
+@nox.session
+@each_backend
 def sweep(session, backend):
     """The long property test, and every built-in layer in 16 bits."""
     sync(session, "integration", backend=backend)

@@ -11,14 +11,21 @@ import keras
 import numpy as np
 from keras import layers, losses, metrics, ops, optimizers, regularizers
 
-from .harness import ON_TENSORFLOW, Trace, compiled, fit, network, row_weights, state, table, tokens
+from .harness import (
+    ON_TENSORFLOW,
+    Registry,
+    Trace,
+    compiled,
+    fit,
+    network,
+    row_weights,
+    state,
+    table,
+    tokens,
+)
 
-CASES = {}
-
-
-def case(function):
-    CASES[function.__name__] = function
-    return function
+CASES = Registry()
+case = CASES.add
 
 
 def variations(prefix, function, **settings):

@@ -28,6 +28,7 @@ def pytest_addoption(parser):
     parser.addoption("--shard", action="store_true")
     parser.addoption("--recipe", choices=RECIPES, help="force this recipe wherever it is allowed")
     parser.addoption("--examples", type=int, default=6, help="cases per property test")
+    parser.addoption("--programs", default="", help="to launch: names with commas, or `all`")
     parser.addoption("--faults", type=int, default=4, help="how many the chaos test sends")
 
 

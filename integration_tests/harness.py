@@ -13,6 +13,12 @@ TOLERANCE = 1e-5
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 
 
+class Registry(dict):
+    def add(self, function):
+        self[function.__name__] = function
+        return function
+
+
 def table(rows=103, features=6, seed=0):
     rng = np.random.default_rng(seed)
     x = rng.normal(size=(rows, features)).astype("float32")
@@ -108,7 +114,7 @@ class Trace(keras.callbacks.Callback):
         return record
 
 
-def run_python(*arguments, env=None, check=True, **options):
+def run_python(*arguments, env=None, check=True, timeout=300, **options):
     """A fresh interpreter, for what a process can only do once."""
     finished = subprocess.run(
         [sys.executable, *map(str, arguments)],
@@ -117,7 +123,7 @@ def run_python(*arguments, env=None, check=True, **options):
         },
         capture_output=True,
         text=True,
-        timeout=300,
+        timeout=timeout,
         **options,
     )
     assert not check or finished.returncode == 0, finished.stdout + finished.stderr

@@ -57,10 +57,9 @@ def test_random_layers_are_no_fault(check):
 @pytest.mark.parametrize(
     ("oddity", "verdict", "expected_code"),
     [
-        pytest.param("contrastive", "Same numbers", 0, marks=pytest.mark.backend("jax")),
-        pytest.param("contrastive", "(contrastive) in step 1 is the first", 1, marks=on_tensorflow),
-        pytest.param("centring", "The layer odd (Lambda) is the first", 1, marks=on_tensorflow),
-        pytest.param("own mean", "The update of", 1, marks=on_tensorflow),
+        ("contrastive", "Same numbers", 0),
+        pytest.param("centring", "Same numbers", 0, marks=on_tensorflow),
+        ("counts devices", "The layer odd (Lambda) is the first", 1),
         pytest.param("native noise", "The layer odd (Lambda) is random", 0, marks=on_tensorflow),
     ],
 )

@@ -66,6 +66,7 @@ def specimens():
             found |= {"value": tf.Variable(1.0), "old": variable.value}
         found["graph"] = tf.Graph()
         found["function"] = tf.function(lambda: None).get_concrete_function()
+        found["wrapper"] = tf.function(lambda: None)
         found["kind"] = tf.distribute.MirroredStrategy
         found["extended"] = type(tf.distribute.MultiWorkerMirroredStrategy().extended)
     else:

@@ -28,6 +28,18 @@ def masked(layer):
     return keras.Sequential([keras.Input((6, 1)), layers.Masking(), layer])
 
 
+class Halving(layers.LSTMCell):
+    def call(self, inputs, states, training=False):
+        h, (_, c) = super().call(inputs, states, training=training)
+        return h / 2, [h / 2, c]
+
+
+def with_own_cell():
+    layer = layers.LSTM(4)
+    layer.cell = Halving(4)
+    return layer
+
+
 # Name, layer, input shape, and whether the lowering takes it or leaves it to Keras.
 CASES = [
     (POOL, lambda: layers.MaxPooling1D(3), (5, 11, 2), True),
@@ -42,6 +54,7 @@ CASES = [
     (LSTM, lambda: masked(layers.LSTM(4, return_sequences=True)), (9, 6, 1), False),
     (LSTM, lambda: layers.LSTM(4, activation="softsign"), (3, 6, 5), False),
     (LSTM, lambda: layers.LSTM(4, use_bias=False), (3, 6, 5), False),
+    (LSTM, with_own_cell, (3, 6, 5), False),
     ("an unrolled LSTM", lambda: layers.LSTM(4, go_backwards=True), (3, 6, 5), True),
     (DEPTH, lambda: layers.DepthwiseConv1D(4, strides=3), (2, 12, 3), True),
     (DEPTH, lambda: layers.DepthwiseConv2D((3, 2), 2, "same"), (2, 7, 6, 3), True),

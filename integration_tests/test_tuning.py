@@ -1,9 +1,12 @@
 """Promise 2: speed choices are measured, keep the numbers, and repeat."""
 
+import types
+
 import keras
 import numpy as np
 import pytest
 from dist_common.training import _tuner
+from dist_common.tuning import load
 
 from .harness import (
     ON_TENSORFLOW,
@@ -13,6 +16,7 @@ from .harness import (
     fit,
     network,
     run_code,
+    seeded,
     table,
 )
 
@@ -37,6 +41,108 @@ def test_trials_neither_use_data_nor_change_state(scope, generous, dispatches):
     assert_same_as_stock(scenario, scope)
     assert sum(count for _, count in dispatches) > 130
     assert {recipe.fused for recipe, _ in dispatches} == {True, False}
+
+
+@pytest.fixture
+def eager_to_switch(generous, monkeypatch):
+    """Each candidate seems twice as fast as the best before it, unless it fails."""
+
+    def seconds(self, candidate, recipe, best):
+        return best / 2 if timed(self, candidate, recipe, best) < float("inf") else float("inf")
+
+    timed = _tuner.Tuner._time
+    monkeypatch.setattr(_tuner.Tuner, "_time", seconds)
+
+
+def long_fit(model, **options):
+    return fit(model, *table(320), **{"batch_size": 8} | options)
+
+
+@pytest.mark.backend("tensorflow")
+@pytest.mark.parametrize(
+    ("make", "gets_xla"),
+    [(lambda: keras.layers.Dropout(0.5), True), (lambda: keras.layers.GaussianNoise(1), False)],
+)
+def test_timing_decides_no_random_draw(make, gets_xla, scope, eager_to_switch, dispatches):
+    assert_same_as_stock(lambda: long_fit(compiled(network(make()))), lambda: scope(num_devices=1))
+    assert dispatches[-1][0].xla == gets_xla
+
+
+@pytest.mark.one_topology
+def test_a_faster_candidate_with_other_numbers_loses(scope, eager_to_switch, dispatches):
+    class Fickle(keras.layers.Layer):
+        """Gives every trace another constant."""
+
+        traces = 0
+
+        def compute_output_shape(self, shape):
+            return shape
+
+        def call(self, x):
+            Fickle.traces += 1
+            return x * Fickle.traces
+
+    # On JAX, the pooling is what a rewrite is offered for.
+    pooling = keras.layers.Reshape((8, 1)), keras.layers.MaxPooling1D(), keras.layers.Flatten()
+    with scope():
+        long_fit(compiled(network(Fickle(), *pooling)))
+    retraced = [recipe.xla if ON_TENSORFLOW else bool(recipe.rewrites) for recipe, _ in dispatches]
+    assert any(retraced)
+    assert not retraced[-1]
+
+
+@pytest.mark.one_topology
+def test_tuning_keeps_the_python_values_of_the_first_trace(scope, force):
+    def scenario():
+        scaling = keras.layers.Rescaling(1.0)
+        pooling = keras.layers.Reshape((8, 1)), keras.layers.MaxPooling1D(), keras.layers.Flatten()
+        model = compiled(network(scaling, *pooling))
+        model.train_on_batch(*table(8))
+        scaling.scale = 5.0
+        return long_fit(model)
+
+    force("fused-xla" if ON_TENSORFLOW else "rewritten")
+    assert_same_as_stock(scenario, scope)
+
+
+@pytest.mark.one_topology
+def test_a_verdict_lasts_only_for_its_program_on_an_idle_machine(
+    scope, generous, monkeypatch, tmp_path
+):
+    def cpu_times(percpu):
+        work = busy * load.time.monotonic() + load.time.process_time() / 4096
+        return [types.SimpleNamespace(user=work, nice=0, system=0)] * 4096
+
+    def searches_in(rate=0.1):
+        before = len(searches)
+        with scope():
+            seeded(lambda: long_fit(compiled(network(keras.layers.LeakyReLU(rate)))))
+        return len(searches) - before
+
+    searches, search = [], _tuner.Tuner._search
+    monkeypatch.setattr(_tuner.Tuner, "_search", lambda *a: searches.append(1) or search(*a))
+    monkeypatch.setattr(load.psutil, "cpu_times", cpu_times)
+    busy = 2
+    assert [searches_in(), searches_in()] == [1, 0]
+    busy = 0
+    assert [searches_in(), searches_in(), searches_in(rate=0.2)] == [1, 0, 1]
+    assert len(list((tmp_path / "verdicts").iterdir())) == 2
+
+
+@pytest.mark.one_topology
+def test_a_passing_failure_is_not_held_against_a_recipe(
+    scope, eager_to_switch, monkeypatch, dispatches
+):
+    def is_fused():
+        with scope():
+            long_fit(compiled(jit_compile=not ON_TENSORFLOW))
+        return dispatches[-1][0].fused
+
+    monkeypatch.setattr(load.Load, "is_busy", lambda self: False)
+    with monkeypatch.context() as patch:
+        patch.setattr("dist_common.training._array_feed.ArrayFeed.trial_block", lambda *_: 1 / 0)
+        assert not is_fused()
+    assert is_fused()
 
 
 @pytest.mark.one_topology
@@ -150,7 +256,8 @@ def test_a_generator_may_reuse_its_buffer(scope, force):
 @pytest.mark.fresh_process
 def test_a_seeded_script_repeats_bit_for_bit_and_is_timed_only_once(tmp_path):
     script = """
-        import hashlib, dist_facade as dist, keras, numpy as np
+        import hashlib, psutil, dist_facade as dist, keras, numpy as np
+        psutil.cpu_times = lambda percpu, idle=psutil.cpu_times(True): idle  # Other tests run too.
         keras.utils.set_random_seed(1)
         x = np.random.rand(32000, 8)
         with dist.scope():

@@ -24,17 +24,11 @@ def native_noise(x):
     return x + tf.random.normal(tf.shape(x))
 
 
-class OwnMean(keras.Sequential):
-    def train_step(self, batch):
-        import tensorflow as tf
-
-        with tf.GradientTape() as tape:
-            loss = tf.reduce_mean((self(batch[0]) - batch[1]) ** 2)
-        self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
-        return {"loss": loss}
-
-
-ODD_LAYERS = {"centring": lambda x: x - ops.mean(x, axis=0), "native noise": native_noise}
+ODD_LAYERS = {
+    "centring": lambda x: x - ops.mean(x, axis=0),
+    "counts devices": lambda x: x * dist.runtime().num_replicas_in_sync,
+    "native noise": native_noise,
+}
 with scope as runtime:
     if runtime.is_chief:
         shutil.rmtree("out")
@@ -48,7 +42,7 @@ with scope as runtime:
         layers.Lambda(ODD_LAYERS.get(ODDITY, ops.relu), output_shape=(16,), name="odd"),
         layers.Dense(2),
     ]
-    model = (OwnMean if ODDITY == "own mean" else keras.Sequential)(body)
+    model = keras.Sequential(body)
     model.compile("adam", contrastive if ODDITY == "contrastive" else "mse")
 for path in (Path("model.weights.h5"), Path(sys.argv[0]).with_name("model.weights.h5")):
     model.save_weights(path)

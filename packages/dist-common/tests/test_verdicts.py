@@ -19,13 +19,16 @@ def test_the_first_verdict_stands_and_is_private(folder):
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
 
 
-@pytest.mark.parametrize(
-    "damage", [b"", b"\xff\x00", b"[]", b'{"winner": 7, "complete": true, "speedup": 1}']
-)
+@pytest.mark.parametrize("damage", [b"", b"\xff\x00", b"[]", b"[7, true, 1, false, []]"])
 def test_a_damaged_verdict_is_made_again(damage, folder):
     remember("model", 2, SLOW)
     next(folder.iterdir()).write_bytes(damage)
     assert recall("model", 2) is None
+    assert remember("model", 2, FAST) == recall("model", 2) == FAST
+
+
+def test_a_doubtful_verdict_gives_way():
+    remember("model", 2, Verdict(0, True, busy=True))
     assert remember("model", 2, FAST) == recall("model", 2) == FAST
 
 

@@ -23,7 +23,7 @@ T4 = Gpu("Tesla T4", "GPU-0", 16 << 30, (7, 5))
 def calls(monkeypatch):
     """The TPU calls in order, each with its bound arguments and its result."""
     made = []
-    monkeypatch.setattr("dist_tf._parity.install", lambda: None)
+    monkeypatch.setattr("dist_tf._tracing.install", lambda: None)
     monkeypatch.setattr(Process, "_hook_keras", lambda self: None)
     for name in ("TPU_NAME", "COLAB_TPU_ADDR"):
         monkeypatch.delenv(name, raising=False)

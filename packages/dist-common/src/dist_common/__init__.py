@@ -4,6 +4,7 @@ Importing this package loads neither Keras nor a framework; `dist_common.trainin
 """
 
 from . import _helpers as helpers
+from . import _verdicts as verdicts
 from ._builds import installed_versions, left_out_by, missing_support
 from ._context import setting
 from ._contract import (
@@ -77,4 +78,5 @@ __all__ = [
     "one_of",
     "own_gpus",
     "setting",
+    "verdicts",
 ]

@@ -111,8 +111,12 @@ class TunableExecutor(Executor):
         """Besides stock Keras's, the most promising first."""
 
     @abstractmethod
-    def fingerprint(self, batch: Tree) -> object:
-        """What, besides the model's layers and shapes, a remembered verdict depends on."""
+    def fingerprint(self, batch: Tree | Part) -> str | None:
+        """A digest of stock Keras's traced step, equal on all ranks. None if it runs eagerly."""
+
+    @abstractmethod
+    def has_outdated_trace(self, batch: Tree) -> bool:
+        """Whether a Python value that the step in use has captured has changed since."""
 
     @abstractmethod
     def result_bytes(self, batch: Tree) -> int:
@@ -192,10 +196,6 @@ class Topology(ABC):
     @abstractmethod
     def peak_bytes(self) -> tuple[int, ...]:
         """The most memory that each accelerator has had in use."""
-
-    def assign(self, variable: Any, value: Any) -> None:
-        """Sets a variable to exactly what reading it once gave, on any topology."""
-        variable.assign(value)
 
     def share_of(self, variable: Any) -> float:
         """How much of the variable each device holds."""

@@ -1,4 +1,4 @@
-"""Tuning verdicts, remembered between runs in the user's cache folder."""
+"""What tuning and comparing have found, remembered between runs in the user's cache folder."""
 
 import contextlib
 import dataclasses
@@ -7,8 +7,10 @@ import hashlib
 import json
 import os
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
@@ -24,6 +26,14 @@ class Verdict:
     #: False if the budget ended before every candidate had its trial.
     complete: bool
     speedup: float = 1.0
+    #: Whether other programs were at work meanwhile. It then stands only while they are.
+    busy: bool = False
+    #: The candidates that failed, perhaps by accident. They get one more trial.
+    failed: tuple[int, ...] = ()
+
+    @property
+    def lasts(self) -> bool:
+        return not self.busy and not self.failed
 
 
 def cache_folder(name: str) -> Path:
@@ -38,16 +48,37 @@ def _path(key: str) -> Path:
     return cache_folder("verdicts") / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
 
 
-def recall(key: str, candidates: int) -> Verdict | None:
+def _read(key: str) -> Any:
     try:
-        path = _path(key)
-        stored = json.loads(path.read_bytes())
-        verdict = Verdict(int(stored["winner"]), bool(stored["complete"]), float(stored["speedup"]))
-    except (OSError, ValueError, LookupError, TypeError, OverflowError):
+        stored = json.loads((path := _path(key)).read_bytes())
+    except (OSError, ValueError):
         return None
     with contextlib.suppress(OSError):
         path.touch()  # Eviction goes by last use.
-    return verdict if 0 <= verdict.winner < candidates else None
+    return stored
+
+
+def _write(key: str, content: object) -> None:
+    path = _path(key)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
+        json.dump(content, draft)
+    Path(draft.name).replace(path)
+    with contextlib.suppress(OSError):  # Another run may be evicting too.
+        stored = list(path.parent.glob("*.json"))
+        if len(stored) > MAX_VERDICTS:
+            for old in sorted(stored, key=lambda file: file.stat().st_mtime)[:-MAX_VERDICTS]:
+                old.unlink()
+
+
+def recall(key: str, candidates: int) -> Verdict | None:
+    try:
+        winner, complete, speedup, busy, failed = _read(key)
+        verdict = Verdict(
+            int(winner), bool(complete), float(speedup), bool(busy), tuple(map(int, failed))
+        )
+    except (ValueError, TypeError, OverflowError):
+        return None
+    return verdict if {verdict.winner, *verdict.failed} <= set(range(candidates)) else None
 
 
 def can_remember() -> bool:
@@ -61,22 +92,26 @@ def can_remember() -> bool:
 
 def remember(key: str, candidates: int, verdict: Verdict) -> Verdict:
     """Stores a verdict and returns the one that stands: a concurrent run's, if that came first."""
-    if earlier := recall(key, candidates):
+    if (earlier := recall(key, candidates)) and earlier.lasts:
         return earlier
     try:
-        path = _path(key)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
-            json.dump(dataclasses.asdict(verdict), draft)
-        Path(draft.name).replace(path)
+        _write(key, dataclasses.astuple(verdict))
     except OSError as error:
         _warn_once(error.strerror or str(error))
         return Verdict(winner=0, complete=True)
-    with contextlib.suppress(OSError):  # Another run may be evicting too.
-        stored = list(path.parent.glob("*.json"))
-        if len(stored) > MAX_VERDICTS:
-            for old in sorted(stored, key=lambda file: file.stat().st_mtime)[:-MAX_VERDICTS]:
-                old.unlink()
     return verdict
+
+
+def recall_obstacles(key: str, layers: int) -> list[str | None] | None:
+    """For each layer, why it cannot be split, if so."""
+    stored = _read(key)
+    is_whole = isinstance(stored, list) and len(stored) == layers
+    return stored if is_whole and all(isinstance(why, str | None) for why in stored) else None
+
+
+def remember_obstacles(key: str, obstacles: Sequence[str | None]) -> None:
+    with contextlib.suppress(OSError):  # The next run compares again, and finds the same.
+        _write(key, obstacles)
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import hashlib
 import itertools
 import math
 import weakref
@@ -14,7 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from dist_common import Block, Mode, Model, Part, Recipe, Topology, Tree, TunableExecutor
-from dist_common.training import first_array
+from dist_common.proof import PythonDraws
+from dist_common.training import first_array, signature
 
 from . import _keras, _lanes, _lowerings, _recipes
 from ._compiler import compilations
@@ -41,6 +43,8 @@ class JaxExecutor(TunableExecutor):
         self._variables: list[list[Any]] = []
         self._steps: dict[tuple[str, ...], Step] = {}
         self._programs: dict[Recipe, Any] = {}
+        self._draws: dict[object, PythonDraws] = collections.defaultdict(PythonDraws)
+        self._has_run = False
         self._lanes: dict[Recipe, _lanes.Lanes] = {}
         #: One array from the result of each step that may still be running.
         self._queued: collections.deque[Any] = collections.deque()
@@ -71,6 +75,7 @@ class JaxExecutor(TunableExecutor):
         if _identities(variables) != _identities(self._variables):
             self._variables, self._left = variables, []
             self._steps, self._programs, self._lanes = {}, {}, {}
+            self._draws.clear()
 
     def _is_as_left(self) -> bool:
         """Whether the model has the very arrays that the last prediction left in it."""
@@ -105,9 +110,13 @@ class JaxExecutor(TunableExecutor):
         """A jit of its own, so that the programs share one trace of the model."""
         lowerings = _recipes.lowerings_of(recipe)
         if lowerings not in self._steps:
-            traced = jax.jit(functools.partial(self._step, lowerings))
+            traced = jax.jit(functools.partial(self._traced_step, lowerings))
             self._steps[lowerings] = lambda s, batch: traced(s, self._sharding.split(batch))
         return self._steps[lowerings]
+
+    def _traced_step(self, lowerings: Sequence[str], state: State, batch: Tree) -> Any:
+        with self._draws[signature(batch)].tracing():
+            return self._step(lowerings, state, batch)
 
     def _step(self, lowerings: Sequence[str], state: State, batch: Tree) -> tuple[Tree, State]:
         with self._topology.scope(), _keras.in_bound_step(), _lowerings.in_force(lowerings):
@@ -128,10 +137,22 @@ class JaxExecutor(TunableExecutor):
         )
         return _recipes.candidates(self._model, self._mode, device_type, is_one_device)
 
-    def fingerprint(self, batch: Tree) -> None:
-        """Every recipe suits any program, so a later run need trace only the winner."""
+    def fingerprint(self, batch: Tree | Part) -> str | None:
+        if not self.stock_recipe().xla:
+            return None
+        return hashlib.sha256(self._traced(batch).lower().as_text().encode()).hexdigest()
 
-    def _traced(self, batch: Tree) -> Any:
+    def has_outdated_trace(self, batch: Tree) -> bool:
+        if not self._has_run:
+            return False
+        in_use, traces = self.fingerprint(batch), (self._steps, self._programs)
+        self._steps, self._programs = {}, {}
+        try:
+            return self.fingerprint(batch) != in_use
+        finally:
+            self._steps, self._programs = traces
+
+    def _traced(self, batch: Tree | Part) -> Any:
         return self._program(self.stock_recipe()).trace(self._state(), self._send(batch))
 
     def result_bytes(self, batch: Tree) -> int:
@@ -175,7 +196,7 @@ class JaxExecutor(TunableExecutor):
 
     def _lanes_for(self, recipe: Recipe) -> _lanes.Lanes:
         if recipe not in self._lanes:
-            step = functools.partial(self._step, _recipes.lowerings_of(recipe))
+            step = functools.partial(self._traced_step, _recipes.lowerings_of(recipe))
             options = _recipes.compiler_options(recipe)
             self._lanes[recipe] = _lanes.Lanes(self._model, self._mode, step, options)
         return self._lanes[recipe]
@@ -208,6 +229,7 @@ class JaxExecutor(TunableExecutor):
         return result
 
     def _keep(self, result: Tree, state: State) -> Tree:
+        self._has_run = True
         _keras.hold_state(self._model, self._mode, state)
         return result
 

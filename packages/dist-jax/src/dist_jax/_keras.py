@@ -44,6 +44,7 @@ LOWERING_POINTS = {
     "pool": (BasePooling, "call"),
     "depthwise": (jax_nn, "depthwise_conv"),
     "lstm": (rnn, "lstm"),
+    "lstm_loop": (keras.layers.LSTM, "inner_loop"),
     "einsum": (jax_numpy, "einsum"),
     "matmul": (jax_numpy, "matmul"),
 }

@@ -16,12 +16,13 @@ from dist_common import (
     Layout,
     Request,
     Topology,
+    detect,
     installed_versions,
     missing_support,
 )
 from dist_common.training import hook_once
 
-from . import _initial_values, _keras, _parity
+from . import _initial_values, _keras, _tracing
 from ._parameter_servers import ServerTopology
 from ._topology import TfTopology
 from ._workers import Workers
@@ -45,7 +46,7 @@ class TfBackend(Backend):
         self._tpu_obstacle: str | None = None
         self._workers: Workers | None = None
         self._servers: ServerTopology | None = None
-        _parity.install()
+        _tracing.install()
 
     def start(self, request: Request, hardware: Hardware, cluster: Cluster) -> Inventory:
         if request.shard:
@@ -82,7 +83,16 @@ class TfBackend(Backend):
             with tf.init_scope():
                 callback()
 
+        def make_mirrored(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+            """The script's own would span one process, so it is given the job's instead."""
+            if kind is tf.distribute.MirroredStrategy and detect().cluster.world_size > 1:
+                outside_any_graph()
+                jobs = (s for s, topology in self._topologies.items() if topology.group.size > 1)
+                return next(jobs, None) or object.__new__(kind)
+            return object.__new__(kind)
+
         hook_once(*_keras.TF_START, outside_any_graph)
+        tf.distribute.MirroredStrategy.__new__ = staticmethod(make_mirrored)
 
     def _start_tpu(self, name: str, hardware: Hardware) -> None:
         remote = name not in ("", "local")

@@ -1,5 +1,6 @@
 """Traces a step into TensorFlow functions: one batch, or a compiled loop over a block."""
 
+import collections
 import concurrent.futures
 import contextlib
 import math
@@ -10,6 +11,7 @@ from typing import Any, final
 import numpy as np
 import tensorflow as tf
 from dist_common import Block, Mode, Model, Part, Recipe, Topology, Tree, TunableExecutor
+from dist_common.proof import PythonDraws
 from dist_common.training import (
     arrays_in,
     map_arrays,
@@ -21,6 +23,7 @@ from dist_common.training import (
 from . import _checks, _graphs, _keras, _loops
 from ._steps import Step
 from ._tensors import as_tensors, concatenate, to_numpy
+from .xla import draws
 
 # TensorFlow calls block, so blocks run here while the caller's thread reads the next batches.
 _worker = ThreadPoolExecutor(1, thread_name_prefix="keras-dist-step")
@@ -37,9 +40,11 @@ class TfExecutor(TunableExecutor):
         self._forget()
 
     def _forget(self) -> None:
+        self._step.forget()
         self._captured: list[tuple[Any, Any]] = []
         self._functions: dict[Hashable, Any] = {}
         self._traces: dict[Hashable, Any] = {}
+        self._draws: dict[Any, PythonDraws] = collections.defaultdict(PythonDraws)
         self._has_run: set[Any] = set()
         self._checks: dict[Any, _checks.Check | None] = {}
         # Says how Keras's own function would generalise the shapes seen so far. That bounds
@@ -62,18 +67,30 @@ class TfExecutor(TunableExecutor):
         """The traced step for this batch's shapes."""
         key = signature(batch), xla, part
         if key not in self._functions:
-            specs = map_arrays(tf.type_spec_from_value, as_tensors(batch))
-            if self._model.steps_per_execution > 1 and self._mode != "predict":
-                specs = map_arrays(_any_rows, specs)
-            general = self._shapes.get_concrete_function(specs)
+            general = self._general(batch)
             variant = general, self._step.variant(batch, part), xla, part
             if variant not in self._traces:
-                specs = general.structured_input_signature[0][0]
-                self._traces[variant] = self._step.trace(as_tensors(batch), specs, xla, part)
-                self._captured = [(v, _keras.tf_variable(v)) for v in variables_of(self._model)]
+                self._traces[variant] = self._trace(batch, xla, part)
+                variables = [*variables_of(self._model), *self._step.assigned.values()]
+                self._captured = [(v, _keras.tf_variable(v)) for v in variables]
             self._functions[key] = self._traces[variant]
             self.compilations += 1
         return self._functions[key]
+
+    def _general(self, batch: Tree) -> Any:
+        if (key := (signature(batch), "shapes")) not in self._functions:
+            specs = map_arrays(tf.type_spec_from_value, as_tensors(batch))
+            if self._model.steps_per_execution > 1 and self._mode != "predict":
+                specs = map_arrays(_any_rows, specs)
+            self._functions[key] = self._shapes.get_concrete_function(specs)
+        return self._functions[key]
+
+    def _trace(self, batch: Tree, xla: bool, part: bool = False) -> Any:
+        general = self._general(batch)
+        specs = general.structured_input_signature[0][0]
+        is_tuners = xla and not self._model.jit_compile and not self._step.traces_once
+        with self._draws[general].tracing(), draws.as_without_xla(is_tuners):
+            return self._step.trace(as_tensors(batch), specs, xla, part)
 
     def _stock_function(self, batch: Tree) -> Any:
         return self._function(batch, bool(self._model.jit_compile))
@@ -105,6 +122,10 @@ class TfExecutor(TunableExecutor):
         may_switch = stock or (
             self._step.offers_xla and _keras.supports_xla(self._model) and self._check(batch)
         )
+        if drawn := draws.among(_graphs.operation_types(self._stock_function(batch))):
+            # The timing must not decide which numbers are drawn.
+            reproducible = draws.can_reproduce(drawn) and not self._step.traces_once
+            may_switch = may_switch and reproducible and not stock
         recipes = [
             Recipe(True, True),
             Recipe(True, False),
@@ -115,9 +136,19 @@ class TfExecutor(TunableExecutor):
         )
         return [r for r in recipes if (may_switch or r.xla == stock) and (fusable or not r.fused)]
 
-    def fingerprint(self, batch: Tree) -> object:
-        """Whether XLA can take a step depends on its operations."""
-        return sorted(_graphs.operation_types(self._stock_function(batch)).items())
+    def fingerprint(self, batch: Tree | Part) -> str | None:
+        if self._eager:
+            return None
+        part = isinstance(batch, Part)
+        batch = batch.batch if isinstance(batch, Part) else batch
+        function = self._function(batch, bool(self._model.jit_compile), part)
+        return _graphs.digest(self._step.program(function))
+
+    def has_outdated_trace(self, batch: Tree) -> bool:
+        if not self._has_run or self._step.traces_once:
+            return False
+        fresh = self._trace(batch, bool(self._model.jit_compile))
+        return _graphs.digest(fresh) != self.fingerprint(batch)
 
     def result_bytes(self, batch: Tree) -> int:
         results, rows = arrays_in(self._stock_function(batch).structured_outputs), row_count(batch)
@@ -129,7 +160,8 @@ class TfExecutor(TunableExecutor):
     @contextlib.contextmanager
     def rehearsal(self, batch: Tree) -> Iterator[None]:
         # The function's own list adds state from outside the model, such as the global seed.
-        variables = [*self._stock_function(batch).variables, *(v for _, v in self._captured)]
+        used = _graphs.variables_of(self._step.program(self._stock_function(batch)))
+        variables = [*map(_keras.with_all_copies, used), *(v for _, v in self._captured)]
         copies = {id(c): c for variable in variables for c in _keras.components(variable)}
         saved = [(copy, copy.numpy()) for copy in copies.values()]
         try:
@@ -161,6 +193,7 @@ class TfExecutor(TunableExecutor):
         key = signature(arguments), xla
         if is_new := key not in self._functions:
             step = self._function(_loops.batch_at(0, *arguments[:2]), xla)
+            self._has_run.add(step)
             compiled = xla and self._step.compiles_whole
             self._functions[key] = _loops.over_block(step, self._mode, compiled, arguments)
         self.sync()

@@ -1,8 +1,10 @@
 """What a traced function's graph says about how it may be run."""
 
+import functools
+import hashlib
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, final
 
 import tensorflow as tf
 from dist_common import Tree
@@ -18,6 +20,7 @@ _REVERSIBLE = (
     "CheckNumerics",
     "Collective",
     "Cudnn",
+    "Empty",
     "If",
     "LookupTableFind",
     "LookupTableSize",
@@ -27,10 +30,12 @@ _REVERSIBLE = (
     "RngReadAndSkip",
     "StatefulPartitionedCall",
     "StatelessRandom",
+    "TensorArray",
     "TPU",
     "Var",
     "While",
 )
+_INCIDENTAL = ("config_proto", "message", "seed", "seed2", "shared_name", "token")
 
 
 def operation_types(function: Any) -> Counter[str]:
@@ -42,6 +47,75 @@ def operation_types(function: Any) -> Counter[str]:
 def has_side_effects(operations: Iterable[str]) -> bool:
     """Such as Python callbacks, prints, summaries and `tf.random`'s hidden counters."""
     return any(_keras.is_stateful(name) and not name.startswith(_REVERSIBLE) for name in operations)
+
+
+@final
+class Effects:
+    """Of a function's operations, loops and branches included."""
+
+    def __init__(self, function: Any) -> None:
+        self._bodies = _bodies(function.graph.as_graph_def())
+
+    def of(self, operation: Any) -> set[str]:
+        """The types of what it does besides computing and changing variables."""
+        return self._of(operation.node_def) if _keras.is_stateful(operation.type) else set()
+
+    def _of(self, node: Any) -> set[str]:
+        inner = (n for name in _called_by(node) for n in self._bodies[name].node_def)
+        return {node.op} if has_side_effects([node.op]) else set().union(*map(self._of, inner))
+
+
+def _bodies(graph: Any) -> dict[str, Any]:
+    return {body.signature.name: body for body in graph.library.function}
+
+
+def _called_by(node: Any) -> list[str]:
+    values = (node.attr[name] for name in sorted(node.attr))
+    return [f.name for value in values for f in (value.func, *value.list.func) if f.name]
+
+
+def variables_of(function: Any) -> list[Any]:
+    """In the order of their first use, which is the same on every rank."""
+    by_handle = {id(variable.handle): variable for variable in function.graph.variables}
+    return [by_handle[id(outer)] for outer in function.captured_inputs if id(outer) in by_handle]
+
+
+def written_variables(function: Any) -> list[Any]:
+    handles = {
+        id(outer)
+        for outer, inner in function.graph.captures
+        if inner.dtype == tf.resource
+        and any(inner is t for op in inner.consumers() for t in _keras.written_resources(op))
+    }
+    return [variable for variable in variables_of(function) if id(variable.handle) in handles]
+
+
+def digest(function: Any) -> str:
+    """Of what it computes. Names, devices and `tf.random`'s seeds are left out."""
+    graph = function.graph.as_graph_def()
+    bodies = _bodies(graph)
+
+    @functools.cache
+    def of_body(name: str) -> str:
+        arguments = [argument.name for argument in bodies[name].signature.input_arg]
+        return of_nodes(bodies[name].node_def, arguments)
+
+    def of_nodes(nodes: Any, arguments: list[str]) -> str:
+        places = {name: i for i, name in enumerate([*arguments, *(node.name for node in nodes)])}
+        state = hashlib.sha256()
+        for node in nodes:
+            sources = (name.partition(":") for name in node.input if not name.startswith("^"))
+            inputs = [(places[name], output) for name, _, output in sources]
+            state.update(repr((node.op, inputs, list(map(of_body, _called_by(node))))).encode())
+            for name, value in sorted(node.attr.items()):
+                is_call = value.func.name or value.list.func
+                # Text is mostly messages, which quote the names of layers.
+                is_text = value.tensor.dtype == tf.string.as_datatype_enum
+                if not (is_call or is_text or name.startswith("_") or name in _INCIDENTAL):
+                    state.update(value.SerializeToString(deterministic=True))
+        return state.hexdigest()
+
+    return of_nodes(graph.node, [])
 
 
 def has_fixed_shapes(results: Tree, any_rows: bool) -> bool:

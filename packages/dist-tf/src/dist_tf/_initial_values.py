@@ -22,7 +22,7 @@ made_by_each_rank = functools.partial(setting, _in_our_scope, True)
 def watch(strategy: Any, group: Group) -> None:
     def initial_value(stock: Callable[..., Any], replica_id: int, **options: Any) -> Any:
         if not replica_id:
-            if _in_our_scope.get() and _for_keras.get() and not group.is_together:
+            if _in_our_scope.get() and _for_keras.get():
                 return options["initial_value"]
             group.barrier("the making of a variable")  # Names a rank that is elsewhere.
         return stock(replica_id=replica_id, **options)

@@ -4,8 +4,8 @@ integration_tests/test_keras_contract.py reads this file and names what a releas
 """
 
 import contextlib
+import copy
 import itertools
-import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -22,20 +22,28 @@ from keras.src.backend.tensorflow.ops.core import Variable
 from keras.src.backend.tensorflow.optimizer import TFOptimizer
 from keras.src.backend.tensorflow.trainer import Trainer, concat
 from keras.src.backend.tensorflow.trainer import potentially_ragged_concat as ragged_concat
-from keras.src.losses import loss
-from keras.src.losses.loss import apply_mask
+from keras.src.losses.losses import LossFunctionWrapper
 from keras.src.optimizers.base_optimizer import BaseOptimizer
-from keras.src.random import seed_generator
 from keras.src.trainers import trainer
 from keras.src.trainers.trainer import model_supports_jit as supports_xla
+from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.distribute import collective_all_reduce_strategy, distribute_lib, values_util
 from tensorflow.python.distribute.sharded_variable import ShardedVariable
+from tensorflow.python.distribute.values import DistributedVariable
 from tensorflow.python.eager import context
-from tensorflow.python.framework import op_def_registry, ops
+from tensorflow.python.eager.polymorphic_function import autograph_util, polymorphic_function
+from tensorflow.python.framework import (
+    auto_control_deps_utils,
+    func_graph,
+    op_def_registry,
+    ops,
+    random_seed,
+)
+from tensorflow.python.ops import gen_stateless_random_ops_v2, handle_data_util
 
 __all__ = [
+    "DistributedVariable",
     "ShardedVariable",
-    "apply_mask",
     "concat",
     "get_mask",
     "ragged_concat",
@@ -43,42 +51,46 @@ __all__ = [
     "supports_xla",
 ]
 
-HOOK_POINTS: dict[str, list[tuple[Any, str]]] = {
-    "loss": [(keras.losses.Loss, "__call__")],
-    "reduce_loss": [(loss, "reduce_weighted_values")],
-    "scale_loss": [(loss, "scale_loss_for_distribution")],
-    "unscale_loss": [(loss, "unscale_loss_for_distribution")],
-    "compute_loss": [(trainer.BaseTrainer, "compute_loss"), (trainer.BaseTrainer, "_compute_loss")],
-    "additional_loss": [(Trainer, "_aggregate_additional_loss")],
-    "mean": [(keras.metrics.Mean, "update_state")],
-    "wrapped_mean": [(keras.metrics.MeanMetricWrapper, "update_state")],
-    "metrics_result": [(trainer.BaseTrainer, "get_metrics_result")],
-    "moments": [(keras.layers.BatchNormalization, "_moments")],
-    "initialize": [(Variable, "_initialize_with_initializer")],
-    "seed": [(tf_random, "draw_seed")],
-    "apply": [
-        (BaseOptimizer, "apply"),
-        (keras.optimizers.LossScaleOptimizer, "apply"),
-        (keras.optimizers.MultiOptimizer, "apply"),
-    ],
-    "sum_gradients": [(TFOptimizer, "_all_reduce_sum_gradients")],
+MAKE_SLOT = TFOptimizer, "add_variable_from_reference"
+HOOK_POINTS: dict[str, tuple[Any, str]] = {
+    # To run as on one device.
+    "uses_first_copy": (values_util, "is_saving_non_distributed"),
+    "assign": (Variable, "_direct_assign"),
+    "update": (tf.distribute.StrategyExtended, "update"),
+    "make_slot": MAKE_SLOT,
+    "call_function": (polymorphic_function.Function, "__call__"),
+    # To split rows.
+    "call_layer": (keras.Operation, "__call__"),
+    "call_loss": (LossFunctionWrapper, "call"),
+    "update_mean": (keras.metrics.MeanMetricWrapper, "update_state"),
+    "moments": (keras.layers.BatchNormalization, "_moments"),
+    "draw_seed": (tf_random, "draw_seed"),
+    "gradient": (tf.GradientTape, "gradient"),
+    "operation_seed": (random_seed, "get_seed"),
 }
+DRAW_UNIFORM = gen_stateless_random_ops_v2, "stateless_random_uniform_v2"
 WORKER_HOOK_POINTS: dict[str, list[tuple[Any, str]]] = {
     "assign": [(Variable, "_direct_assign")],
     "add": [(Variable, "assign_add")],
     "subtract": [(Variable, "assign_sub")],
     "take": [(tf_numpy, "take")],
     "gradient": [(tf.GradientTape, "gradient")],
-    "apply": HOOK_POINTS["apply"],
+    "apply": [
+        (BaseOptimizer, "apply"),
+        (keras.optimizers.LossScaleOptimizer, "apply"),
+        (keras.optimizers.MultiOptimizer, "apply"),
+    ],
 }
 MAKE_VARIABLE = Variable, "_initialize"
 #: A method of a multi-worker strategy's `extended`.
 INITIAL_VALUE = "_get_variable_creator_initial_value"
-MAKE_SLOT = TFOptimizer, "add_variable_from_reference"
 make_slot_anywhere = BaseOptimizer.add_variable_from_reference
 TF_START = context.Context, "ensure_initialized"
 #: What makes `compile` drop `jit_compile=True` under a strategy.
 XLA_VETO = trainer, "_uses_multi_replica_tf_distribute"
+
+
+_CALL_STATE = "current_call_ctx", "autocast_scope"
 
 
 def overrides(model: Model, method: str) -> bool:
@@ -86,7 +98,7 @@ def overrides(model: Model, method: str) -> bool:
 
 
 def build(model: Model, mode: Mode, batch: Tree) -> None:
-    """Creates the variables ahead of the trace, which would otherwise run twice on each replica.
+    """Creates the variables ahead of the trace, which would otherwise have to be made again.
 
     A step of the user's own may not call the model as Keras would, and builds as it goes.
     """
@@ -120,31 +132,29 @@ def components(value: Any) -> Sequence[Any]:
     return () if value is None else (value,)
 
 
-def recreate(variable: Any, is_chief: bool) -> None:
-    """Gives a Keras variable an equal `tf.Variable`, made under the open scope."""
+def recreate(variable: Any, merges: bool) -> None:
+    """Gives a Keras variable an equal `tf.Variable`, made under the open scope.
+
+    Only with `merges` does it combine what replicas write, as Keras's own loop needs.
+    """
     old = variable._value
     copies = [copy.numpy() for copy in components(old)]
-    value = sum(copies) if _is_summed(variable) else copies[0]
-    variable._initialize(value)
-    if _is_summed(variable):
-        assign_total(variable, value, is_chief)
+    is_summed = merges_updates(old) and old.synchronization.name == "ON_READ"
+    settings = variable._aggregation, variable._synchronization
+    if not merges:
+        variable._aggregation, variable._synchronization = "none", "auto"
+    try:
+        variable._initialize(sum(copies) if is_summed else copies[0])
+    finally:
+        variable._aggregation, variable._synchronization = settings
     new = components(variable._value)[0]
     # Optimizers file their slots under this id.
     inner = new.variables[0] if isinstance(new, ShardedVariable) else new
     getattr(inner, "_v", inner)._unique_id = old._unique_id
 
 
-def _is_summed(variable: Any) -> bool:
-    return bool(variable.synchronization == "on_read" and variable.aggregation == "sum")
-
-
-def assign_total(variable: Any, value: Any, is_chief: bool) -> None:
-    """A metric's copies add up to its value. Dividing it among them would round."""
-    if not _is_summed(variable):
-        variable.assign(value)
-        return
-    for index, copy in enumerate(components(variable._value)):
-        copy.assign(value if is_chief and not index else tf.zeros_like(value))
+def merges_updates(value: Any) -> bool:
+    return isinstance(value, DistributedVariable) and value.aggregation.name != "NONE"
 
 
 def set_strategy(model: Model, optimizers: Sequence[Any], strategy: Any, moved: bool) -> None:
@@ -198,27 +208,6 @@ def default_graph_restorer() -> Callable[[], None]:
 
 
 @contextlib.contextmanager
-def as_only_device(optimizer: Any) -> Iterator[None]:
-    """Hides the strategy: the optimizer sees only this replica's copy of each variable."""
-    strategy = tf.distribute.get_strategy()
-    local_id = values_util.get_current_replica_id_as_int() % len(strategy.extended.worker_devices)
-    variables = [*optimizer.variables, *optimizer._trainable_variables]
-    distributed = [
-        (variable, variable._value)
-        for variable in variables
-        if isinstance(getattr(variable, "_value", None), tf.distribute.DistributedValues)
-    ]
-    for variable, value in distributed:
-        variable._value = value._values[local_id]
-    try:
-        with without_strategy(optimizer, _default_strategy()):
-            yield
-    finally:
-        for variable, value in distributed:
-            variable._value = value
-
-
-@contextlib.contextmanager
 def without_strategy(optimizer: Any, stand_in: Any) -> Iterator[None]:
     """Leaves the replica's context; the optimizer sends its updates through `stand_in`."""
     strategy = tf.distribute.get_strategy()
@@ -235,8 +224,8 @@ def without_strategy(optimizer: Any, stand_in: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def preserved_losses(layers: Sequence[Any]) -> Iterator[None]:
-    saved = [(layer._losses, list(layer._losses)) for layer in layers]
+def losses_kept(model: Model) -> Iterator[None]:
+    saved = [(layer._losses, list(layer._losses)) for layer in layers_of(model)]
     try:
         yield
     finally:
@@ -244,22 +233,45 @@ def preserved_losses(layers: Sequence[Any]) -> Iterator[None]:
             losses[:] = terms
 
 
-def added_losses(model: Model, x: Tree, training: bool) -> list[Any]:
-    """The `add_loss` terms of one call, in the order of `model.losses`, with no state changed."""
-    with keras.StatelessScope(collect_losses=True):
-        model(x, **{"training": training} if model._call_has_training_arg else {})
-        return [term for layer in layers_of(model) for term in layer._get_own_losses()]
+def call_context() -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """What puts back, for a block, the `training` flag and the casting of the layers now open."""
+    noted = {name: copy.copy(global_state.get_global_attribute(name)) for name in _CALL_STATE}
+
+    @contextlib.contextmanager
+    def entered() -> Iterator[None]:
+        outer = {name: global_state.get_global_attribute(name) for name in noted}
+        vars(global_state.GLOBAL_STATE_TRACKER).update(noted)
+        try:
+            yield
+        finally:
+            vars(global_state.GLOBAL_STATE_TRACKER).update(outer)
+
+    return entered
 
 
-def gives_one_number(metric: Any, y_true: Tree, y_pred: Tree) -> bool:
-    """Whether a user's metric function reduces over the rows itself. Keras's own never do."""
-    function = getattr(metric._fn, "__func__", metric._fn)
-    if isinstance(function, keras.losses.Loss):
-        return False
-    if getattr(function, "__module__", "").startswith("keras.src.metrics"):
-        return False
-    y_true, y_pred = keras.tree.map_structure(lambda y: tf.cast(y, metric.dtype), (y_true, y_pred))
-    return not getattr(metric._fn(y_true, y_pred, **metric._fn_kwargs), "ndim", 0)
+def normalized_variables(layer: Any) -> list[Any]:
+    layers = layers_of(layer) if isinstance(layer, keras.Layer) else []
+    wrappers = (inner for inner in layers if isinstance(inner, keras.layers.SpectralNormalization))
+    return [variable for wrapper in wrappers for variable in wrapper.weights]
+
+
+def function_of(metric: Any) -> tuple[Any, dict[str, Any]]:
+    """What a metric or a loss wraps, and its options."""
+    return metric.fn if isinstance(metric, keras.Loss) else metric._fn, metric._fn_kwargs
+
+
+def is_built_in_function(function: Any) -> bool:
+    modules = "keras.src.losses.", "keras.src.metrics."
+    return hasattr(function, "__name__") and function.__module__.startswith(modules)
+
+
+@contextlib.contextmanager
+def computing_by(metric: Any, function: Callable[..., Any]) -> Iterator[None]:
+    own, vars(metric)["_fn"] = metric._fn, function
+    try:
+        yield
+    finally:
+        vars(metric)["_fn"] = own
 
 
 def logits_of(probabilities: Any) -> Any | None:
@@ -270,20 +282,63 @@ def set_logits(probabilities: Any, logits: Any) -> None:
     probabilities._keras_logits = logits
 
 
-def global_seed_generator(strategy: Any) -> Any:
-    """With a copy of its state per replica. It serves all models, so it may have to move."""
-    # Making one draws from `random`, which stock Keras would not do for a model that needs none.
-    state = random.getstate()
-    with tf.init_scope(), strategy.scope():
-        generator = seed_generator.global_seed_generator()
-        if getattr(tf_variable(generator.state), "distribute_strategy", None) is not strategy:
-            recreate(generator.state, is_chief=True)
-    random.setstate(state)
-    return generator
+def container_of(handle: Any) -> Any | None:
+    """The distributed variable that has this handle for one of its copies."""
+    container = getattr(handle, "_distributed_container", None)
+    return None if container is None else container()
 
 
-def set_global_seed_generator(generator: Any) -> None:
-    global_state.set_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR, generator)
+def with_all_copies(variable: Any) -> Any:
+    container = container_of(variable.handle)
+    return variable if container is None else container
+
+
+def replica_number() -> int:
+    return int(values_util.get_current_replica_id_as_int())
+
+
+def run_inline(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs what a `tf.function` would trace."""
+    if not wrapper._autograph or tf.executing_eagerly():
+        return wrapper.python_function(*args, **kwargs)
+    with ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED):
+        return autograph_util.py_func_from_autograph(wrapper.python_function)(*args, **kwargs)
+
+
+def written_resources(operation: Any) -> list[Any]:
+    return list(auto_control_deps_utils.get_read_write_resource_inputs(operation)[1])
+
+
+def add_inner_functions(graph: Any) -> None:
+    """Gives the graph that is being traced the bodies of another's loops and branches."""
+    for inner in graph._functions.values():
+        ops.get_default_graph()._add_function_recursive(inner)
+
+
+def copy_operation(operation: Any, inputs: list[Any], after: list[Any]) -> Any:
+    """Into the graph that is being traced, on the current device."""
+    graph, definition = ops.get_default_graph(), operation.node_def
+    # Those tie it to other operations of its own graph.
+    attributes = {k: v for k, v in definition.attr.items() if not k.startswith(("_class", "_acd"))}
+    with graph.control_dependencies(after):
+        made = graph._create_op_internal(
+            operation.type,
+            inputs,
+            [output.dtype for output in operation.outputs],
+            name=operation.name,
+            attrs=attributes,
+        )
+    for old, new in zip(operation.outputs, made.outputs, strict=True):
+        new.set_shape(old.shape)
+        handle_data_util.copy_handle_data(old, new)
+    return made
+
+
+def packed_like(outputs: Tree, tensors: list[Any]) -> Tree:
+    """A traced function's outputs, made of other tensors."""
+    remaining = iter(tensors)
+    flat = [None if old is None else next(remaining) for old in func_graph.flatten(outputs)]
+    return func_graph.pack_sequence_as(outputs, flat)
 
 
 def shuffle_settings(adapter: Any) -> tuple[Callable[[int], Rows], int, bool]:

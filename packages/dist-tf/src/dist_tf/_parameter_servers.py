@@ -54,7 +54,7 @@ class ServerTopology(TfTopology):
             partitioner = partitioners.MinSizePartitioner(max_shards=self._server_count)
         _keras.set_partitioner(self.strategy, partitioner)
 
-    def _holds(self, variable: Any) -> bool:
+    def _holds(self, variable: Any, merges: bool) -> bool:
         value = _keras.tf_variable(variable)
         return (
             value is None or isinstance(value, _keras.ShardedVariable) or "/job:ps" in value.device

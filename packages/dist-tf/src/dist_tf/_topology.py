@@ -4,21 +4,30 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, final
 
 import keras
 import numpy as np
 import tensorflow as tf
 from dist_common import Executor, Group, Layout, Mode, Model, Rows, Topology, Tree, detect
-from dist_common.training import QuickToClose, map_arrays, optimizers_of, variables_of
+from dist_common.training import (
+    QuickToClose,
+    map_arrays,
+    optimizers_of,
+    runs_in_our_loop,
+    variables_of,
+)
 
 from . import _keras
 from ._executor import TfExecutor
 from ._initial_values import made_by_each_rank
-from ._steps import DistributedStep, LocalStep
+from ._steps import LocalStep, UnsplitStep
+from .replicas import ReplicatedStep
 
 
 class TfTopology(Topology):
+    snapshots_arrays = True
+
     def __init__(
         self, layout: Layout, devices: Sequence[str], strategy: Any | None, group: Group
     ) -> None:
@@ -58,35 +67,55 @@ class TfTopology(Topology):
         gpus = (f"GPU:{spec.device_index}" for spec in specs if spec.device_type == "GPU")
         return tuple(tf.config.experimental.get_memory_info(gpu)["peak"] for gpu in gpus)
 
-    def assign(self, variable: Any, value: Any) -> None:
-        _keras.assign_total(variable, value, is_chief=not self.group.rank)
-
     def spans_processes(self, variable: Any) -> bool:
         return False
 
     def place(self, model: Model) -> None:
-        optimizers = optimizers_of(model)
-        strays = [v for v in variables_of(model, optimizers) if not self._holds(v)]
-        if strays:
-            with self.scope():
-                for variable in strays:
-                    _keras.recreate(variable, is_chief=not self.group.rank)
-        _keras.set_strategy(model, optimizers, self.strategy, moved=bool(strays))
+        self.hold(model, [])
 
-    def _holds(self, variable: Any) -> bool:
+    def hold(self, model: Model, others: Sequence[Any]) -> bool:
+        """Places the model, and those other variables that a strategy has. True if any moved."""
+        optimizers = optimizers_of(model)
+        distributed = (v for v in others if _is_distributed(_keras.tf_variable(v)))
+        variables = {id(v): v for v in [*variables_of(model, optimizers), *distributed]}
+        # In our loop every replica makes the whole update to its own copy.
+        merges = not self._replicates or not runs_in_our_loop(model)
+        strays = [v for v in variables.values() if not self._holds(v, merges)]
+        if strays:
+            with self.outside_scope(), self.scope():
+                for variable in strays:
+                    _keras.recreate(variable, merges)
+        _keras.set_strategy(model, optimizers, self.strategy, moved=bool(strays))
+        return bool(strays)
+
+    @property
+    def _replicates(self) -> bool:
+        return self.num_replicas > 1 or self.layout.device_type == "tpu"
+
+    def _holds(self, variable: Any, merges: bool) -> bool:
         value = _keras.tf_variable(variable)
         if value is None or isinstance(self.strategy, tf.distribute.OneDeviceStrategy):
             return True
-        if isinstance(value, tf.distribute.DistributedValues):
-            return value.distribute_strategy is self.strategy
+        if _is_distributed(value):
+            wanted = merges and variable.aggregation != "none"
+            is_ours = value.distribute_strategy is self.strategy
+            return is_ours and _keras.merges_updates(value) == wanted
         return self.strategy is None and not (self._shuns_gpu and "CPU" not in value.device)
 
     def executor(self, model: Model, mode: Mode) -> Executor:
-        if self.num_replicas > 1 or self.layout.device_type == "tpu":
-            return TfExecutor(
-                model, mode, self, DistributedStep(model, mode, self.strategy, self.group)
-            )
+        if self._replicates:
+            return TfExecutor(model, mode, self, ReplicatedStep(model, mode, self))
         return TfExecutor(model, mode, self, LocalStep(model, mode, self.strategy, self._device))
+
+    @contextlib.contextmanager
+    def alone(self, model: Model) -> Iterator[Topology]:
+        self.place(model)
+        with self.outside_scope():
+            yield self._alone
+
+    @functools.cached_property
+    def _alone(self) -> Topology:
+        return _Alone(Layout(self.layout.device_type, 1), self.devices[:1], None, Group())
 
     def batches(self, adapter: Any) -> Callable[[], Iterable[Tree]]:
         dataset = adapter.get_tf_dataset()
@@ -126,6 +155,21 @@ class TfTopology(Topology):
 
     def wait(self) -> None:
         tf.test.experimental.sync_devices()
+
+
+@final
+class _Alone(TfTopology):
+    """One rank by itself, on variables that stay where the whole job has them."""
+
+    def place(self, model: Model) -> None:
+        pass
+
+    def executor(self, model: Model, mode: Mode) -> Executor:
+        return TfExecutor(model, mode, self, UnsplitStep(model, mode))
+
+
+def _is_distributed(value: Any) -> bool:
+    return isinstance(value, tf.distribute.DistributedValues)
 
 
 def _plain(value: Any) -> Any:

@@ -6,27 +6,13 @@ from typing import Literal
 
 import numpy as np
 
+from ..proof import OUTPUT_TOLERANCE, UPDATE_TOLERANCE, differs, scales, size
 from ._findings import Array, Findings, Trial
 
-# Allowed beyond what a rounding error in the weights was seen to cause, times `_NOISE_FACTOR`.
-_FIRST_STEP_TOLERANCE = 1e-4
 _LATER_STEP_TOLERANCE = 1e-2
-# Adam turns a gradient near zero into a whole step either way, so moves agree less closely.
-_MOVE_TOLERANCE = 0.05
-_SMALL_MOVE = 0.02
-_NOISE_FACTOR = 10
 _REPEATS_WITHIN = 1e-6
 
-_ADVICE = {
-    "layer": "It looks at other rows than its own, and each replica sees only its part of a batch.",
-    "log": "Most likely it mixes rows, and each replica sees only its part of a batch.",
-    "variable": (
-        "The loss agrees, so the update is at fault. Gradients are summed over replicas: in a "
-        "train_step of your own, use self.compute_loss or tf.nn.compute_average_loss."
-    ),
-}
-_ON_JAX = " JAX has no such limit: KERAS_BACKEND=jax."
-_UNEXPECTED = "On JAX this should not happen, unless the model's code asks how many devices it has."
+_ADVICE = "This should not happen, unless the model's code asks how many devices it has."
 
 
 @dataclass(frozen=True)
@@ -59,33 +45,27 @@ def compare(candidate: Findings, reference: Findings) -> Comparison:
                 continue
             message = f"{point.name} is {point.reference} on one device already. Mend that first."
             return Comparison(candidate, reference, "not finite", message)
-        if _size(point.repeated - point.reference) > _REPEATS_WITHIN * point.scale:
+        if size(point.repeated - point.reference) > _REPEATS_WITHIN * point.scale:
             message = (
                 f"{point.name} is random in a way that cannot be held still: it differs between "
                 "two runs on one device. Everything before it agrees. To check the rest, draw "
                 "with keras.random's dropout, normal, uniform or randint."
             )
             return Comparison(candidate, reference, "random", message)
-        error = _size(point.candidate - point.reference)
-        noise = _size(point.jiggled - point.reference)
-        if not error <= point.tolerance * point.scale + _NOISE_FACTOR * noise:
-            return Comparison(candidate, reference, "differs", _describe(point, error, candidate))
+        noise = size(point.jiggled - point.reference)
+        if differs(point.candidate, point.reference, point.tolerance * point.scale, noise):
+            return Comparison(candidate, reference, "differs", _describe(point))
     message = "Every layer, log and weight agrees with one device's, up to rounding."
     if not candidate.trial.layers:
         message = message.replace("layer, ", "")
     return Comparison(candidate, reference, "same", message)
 
 
-def _describe(point: _Point, error: float, candidate: Findings) -> str:
-    amount = f"by {error / point.scale:.2%}"
+def _describe(point: _Point) -> str:
+    amount = f"by {size(point.candidate - point.reference) / point.scale:.2%}"
     if not np.ndim(point.reference):
         amount = f"({point.candidate:.6g} against {point.reference:.6g} on one device)"
-    advice = _UNEXPECTED if candidate.backend == "jax" else _ADVICE[point.kind] + _ON_JAX
-    return f"{point.name} is the first to differ {amount}. {advice}"
-
-
-def _size(values: Array) -> float:
-    return float(np.sqrt(np.mean(np.square(values)))) if np.size(values) else 0.0
+    return f"{point.name} is the first to differ {amount}. {_ADVICE}"
 
 
 def _points(candidate: Findings, reference: Findings) -> Iterator[_Point]:
@@ -95,8 +75,8 @@ def _points(candidate: Findings, reference: Findings) -> Iterator[_Point]:
     for number, (name, rows) in reference.trial.layers.items():
         found = [trial.layers[number][1] for trial in trials if number in trial.layers]
         if [part.shape for part in found] == [rows.shape] * len(trials):
-            scale = _size(rows[:, 0]) or 1.0
-            yield _point("layer", f"The layer {name}", found, scale, _FIRST_STEP_TOLERANCE)
+            scale = size(rows[:, 0]) or 1.0
+            yield _point("layer", f"The layer {name}", found, scale, OUTPUT_TOLERANCE)
     for step in range(len(candidate.rows)):
         # Only the first step is repeated.
         at_step = [trial if step < len(trial.logs) else reference.trial for trial in trials]
@@ -106,28 +86,25 @@ def _points(candidate: Findings, reference: Findings) -> Iterator[_Point]:
 
 def _logs(trials: list[Trial], step: int, loss_name: str) -> Iterator[_Point]:
     logs = trials[1].logs[step]
-    tolerance = _LATER_STEP_TOLERANCE if step else _FIRST_STEP_TOLERANCE
+    tolerance = _LATER_STEP_TOLERANCE if step else OUTPUT_TOLERANCE
     # One output's loss says more than the total, and either more than a metric.
     for key in sorted(logs, key=lambda key: ("loss" not in key, key == "loss")):
         # Later, rounding may tip a row over a metric's threshold.
         if "loss" in key or not step:
             found = [np.asarray(trial.logs[step].get(key, np.nan), float) for trial in trials]
             name = f"The loss ({loss_name})" if key == "loss" and loss_name else f"The log {key!r}"
-            scale = _size(found[1]) + 0.01
+            scale = size(found[1]) + 0.01
             yield _point("log", f"{name} in step {step + 1}", found, scale, tolerance)
 
 
 def _moves(trials: list[Trial], step: int, reference: Findings) -> Iterator[_Point]:
-    sizes = [_size(move) for move in trials[1].moves[step]]
-    largest: dict[str, float] = {}
-    for (_, kind), size in zip(reference.variables, sizes, strict=True):
-        largest[kind] = max(largest.get(kind, 0), size)
-    for index, (path, kind) in enumerate(reference.variables):
-        found = [trial.moves[step][index] for trial in trials]
-        # Where the true gradient is zero, all of a move is rounding.
-        scale = sizes[index] + _SMALL_MOVE / _MOVE_TOLERANCE * largest[kind] or 1.0
-        name = f"The update of {path} in step {step + 1}"
-        yield _point("variable", name, found, scale, _MOVE_TOLERANCE)
+    for kind in dict.fromkeys(kind for _, kind in reference.variables):
+        places = [i for i, (_, other) in enumerate(reference.variables) if other == kind]
+        moves = [trials[1].moves[step][place] for place in places]
+        for place, scale in zip(places, scales(moves), strict=True):
+            found = [trial.moves[step][place] for trial in trials]
+            name = f"The update of {reference.variables[place][0]} in step {step + 1}"
+            yield _point("variable", name, found, scale, UPDATE_TOLERANCE)
 
 
 def _point(kind: str, name: str, found: list[Array], scale: float, tolerance: float) -> _Point:

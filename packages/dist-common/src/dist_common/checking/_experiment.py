@@ -8,21 +8,17 @@ import numpy as np
 
 from .._contract import Executor, Mode, Model, Tree
 from .._runtime import Runtime
+from ..proof import held_still, jiggled, rounding_of, sample
 from ..training import (
     arrays_in,
     first_array,
-    layers_of,
     optimizers_of,
     pythonify_logs,
     state_bytes,
     variables_of,
 )
 from ._findings import Findings, Kind, Memory, Trial
-from ._layer_probe import LayerProbe
-from ._stillness import hold_randomness_still
-
-_SAMPLE = 1 << 16
-_ROUNDING = {"float32": 2e-7, "float16": 1e-3, "bfloat16": 8e-3}
+from ._layer_probe import LayerProbe, current_layer
 
 
 @final
@@ -31,7 +27,7 @@ class Experiment:
         self._model = model
         self._runtime = runtime
         self._batches = batches
-        self._held_still = hold_randomness_still()
+        self._held_still: dict[str, None] = {}
         self._train = self._executor(model, "train")
         self._probe = LayerProbe(model)
         self._forward: Executor | None = None
@@ -43,9 +39,13 @@ class Experiment:
 
     def _executor(self, model: Model, mode: Mode) -> Executor:
         executor = self._runtime.topology.executor(model, mode)
-        executor.begin(lambda: self._batches[0])
-        executor.build(self._batches[0])
+        with held_still(self._note_draw):
+            executor.begin(lambda: self._batches[0])
+            executor.build(self._batches[0])
         return executor
+
+    def _note_draw(self, shape: object) -> None:
+        self._held_still[getattr(current_layer(), "name", "train_step")] = None
 
     def as_candidate(self, start: list[Any]) -> Findings:
         trial = self._trial(start, len(self._batches))
@@ -70,18 +70,15 @@ class Experiment:
                 "The script builds a model of other shapes on one device than on several, so the "
                 "two cannot be compared. Seed what the shapes depend on, such as a vocabulary."
             )
-        rounding = max(_ROUNDING.get(layer.compute_dtype, 0) for layer in layers_of(self._model))
-        rng = np.random.default_rng(0)
-        jiggled = [
-            (value * (1 + rounding * rng.standard_normal(value.shape))).astype(value.dtype)
-            if self._kinds.get(id(variable)) == "weight"
-            else value
+        rounding = rounding_of(self._model)
+        near_start = [
+            jiggled(value, rounding) if self._kinds.get(id(variable)) == "weight" else value
             for variable, value in zip(self._variables, start, strict=True)
         ]
         return dataclasses.replace(
             self.as_candidate(start),
             repeated=self._trial(start, 1),
-            jiggled=self._trial(jiggled, len(self._batches)),
+            jiggled=self._trial(near_start, len(self._batches)),
         )
 
     def _trial(self, start: list[Any], steps: int) -> Trial:
@@ -94,14 +91,13 @@ class Experiment:
             self._model.reset_metrics()
             logs.append(pythonify_logs(self._run(self._train, batch)))
             pairs = zip(self._variables, start, strict=True)
-            moves.append(
-                [_sample(v.numpy()) - _sample(s) for v, s in pairs if id(v) in self._kinds]
-            )
+            moves.append([sample(v.numpy()) - sample(s) for v, s in pairs if id(v) in self._kinds])
         return Trial(layers, logs, moves)
 
     def _run(self, executor: Executor, batch: Tree) -> Tree:
         executor.begin(lambda: batch)
-        result = executor.fetch(executor.run_batch(batch, executor.stock_recipe()))
+        with held_still(self._note_draw):
+            result = executor.fetch(executor.run_batch(batch, executor.stock_recipe()))
         executor.sync()
         return result
 
@@ -110,7 +106,7 @@ class Experiment:
         seeds = set(map(id, self._model.variables)) - set(map(id, self._model.weights))
         for variable, value in zip(self._variables, values, strict=True):
             if id(variable) not in seeds:
-                self._runtime.topology.assign(variable, value)
+                variable.assign(value)
 
     def _memory(self) -> Memory:
         def per_device(variables: list[Any]) -> int:
@@ -137,12 +133,6 @@ def _kinds(model: Model) -> dict[int, Kind]:
         "optimizer": [v for optimizer in optimizers_of(model) for v in optimizer.variables],
     }
     return {id(v): kind for kind, group in groups.items() for v in group if "float" in v.dtype}
-
-
-def _sample(value: Any) -> np.ndarray[Any, Any]:
-    flat = np.asarray(value).reshape(-1)
-    # An odd stride does not keep to a few columns.
-    return flat[:: flat.size // _SAMPLE | 1].astype(np.float64)
 
 
 def _name_of(loss: Any) -> str:

@@ -21,8 +21,6 @@ class _Call:
 
 @dataclass
 class _Thread(threading.local):
-    """Each TensorFlow replica is traced on a thread of its own."""
-
     stack: list[_Call] = field(default_factory=list)
     #: Under a probe, each output with its call, and whether only models are around that.
     finished: list[tuple[_Call, bool, Any]] | None = None

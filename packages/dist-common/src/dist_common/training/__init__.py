@@ -10,6 +10,7 @@ from ._keras import (
     layers_of,
     pythonify_logs,
 )
+from ._memory import is_out_of_memory
 from ._policy import policy_scope, restore_policy, set_policy
 from ._sampling import first_batches
 from ._signals import handling
@@ -31,6 +32,7 @@ __all__ = [
     "hook",
     "hook_once",
     "install",
+    "is_out_of_memory",
     "layers_of",
     "map_arrays",
     "optimizers_of",

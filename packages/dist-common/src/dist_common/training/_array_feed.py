@@ -96,6 +96,9 @@ class ArrayFeed(BlockFeed):
         """Unshuffled rows stay a slice, which copies nothing."""
         return span if self._epoch.order is None else self._epoch.order[span]
 
+    def trial_batch(self, sample: Tree) -> Tree:
+        return map_arrays(lambda array: array[: self._batch_size], self._table)
+
     def trial_block(self, sample: Tree, capacity: int) -> Block:
         rows = np.arange(capacity * self._batch_size) % self._rows
         return self._block(rows, capacity, capacity)

@@ -123,7 +123,7 @@ class Checkpoints(Pauses):
             self._folder,
         )
         for variable, value in zip(variables, saved["variables"], strict=True):
-            self._topology.assign(variable, value)
+            variable.assign(value)
         _keras.set_global_seed_state(saved["global_seed"])
         restore_states(self._callbacks, saved["callbacks"])
         self._bound.model.stop_training = saved["stopped"]

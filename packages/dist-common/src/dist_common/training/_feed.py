@@ -101,6 +101,10 @@ class BlockFeed(Feed):
     def leave_device(self) -> None:
         self.resident = False
 
+    def trial_batch(self, sample: Tree) -> Tree:
+        """The first of `trial_block`'s."""
+        return sample
+
     @abstractmethod
     def trial_block(self, sample: Tree, capacity: int) -> Block:
         """A full block of the kind that `pack` makes, without reading any further."""

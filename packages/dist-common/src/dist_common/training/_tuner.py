@@ -1,7 +1,8 @@
 """Picks a recipe by timing the user's own step, in a rehearsal that leaves no trace.
 
-Recipes may differ in rounding, and timings differ between runs. A seeded script repeats all
-the same, because each verdict is stored and the next run reads it instead of timing again.
+A winner must also give stock Keras's results. Recipes may differ in rounding, and timings differ
+between runs. A seeded script repeats all the same, because each verdict is stored and the next run
+reads it instead of timing again.
 """
 
 import contextlib
@@ -17,15 +18,17 @@ from typing import Any, TypeVar, cast, final
 import keras
 
 from .. import _verdicts
-from .._contract import Executor, Mode, Model, Recipe, Tree, TunableExecutor
+from .._contract import Block, Executor, Mode, Model, Recipe, Tree, TunableExecutor
 from .._log import logger
 from .._meter import meter
 from .._runtime import Runtime
-from . import _keras
+from .._verdicts import Verdict
+from ..tuning.equality import Reference
+from ..tuning.load import Load
 from ._feed import BlockFeed
 from ._memory import is_out_of_memory
-from ._state import optimizers_of, state_bytes, variables_of
-from ._trees import is_dense, row_count, signature, size_in_bytes
+from ._state import state_bytes, variables_of
+from ._trees import is_dense, map_arrays, row_count, signature, size_in_bytes
 
 T = TypeVar("T")
 
@@ -47,6 +50,7 @@ _BURSTS = 3
 _WINS_BELOW = 0.95
 _CLEAR_WIN = 0.6
 _LOSES_ABOVE = 1.5
+_STOCK_WINS = Verdict(winner=0, complete=True)
 
 
 @dataclass(frozen=True)
@@ -75,9 +79,10 @@ class Tuner:
         self._allows = allows
         self._label = f"{model.name}.{mode}_step"
         self._steps_asked = 0
-        self._asked_at = 0.0
+        self._asked_at = self._compiling = 0.0
         self._recipes: dict[object, list[Recipe]] = {}
-        self._verdicts: dict[object, tuple[int, _verdicts.Verdict]] = {}
+        #: Each recipe, with the amount of work at which it is to be reconsidered.
+        self._chosen: dict[object, tuple[Recipe, float]] = {}
 
     def _allowed(self, batch: Tree) -> list[Recipe]:
         """Every way that the user's settings allow, stock Keras's first."""
@@ -87,7 +92,7 @@ class Tuner:
         return list(filter(self._allows, [self._executor.stock_recipe(), *self._recipes[key]]))
 
     def choose(self, feed: BlockFeed, sample: Tree, watched: bool, pinned: Recipe | None) -> Choice:
-        self._asked_at = time.perf_counter()
+        self._asked_at, self._compiling = time.perf_counter(), 0.0
         stock = self._executor.stock_recipe()
         allowed = self._allowed(sample)
         self._steps_asked += feed.expected_steps
@@ -101,7 +106,7 @@ class Tuner:
         candidates = [r for r in allowed if capacity > 1 or not r.fused] or [stock]
         recipe = pinned if pinned in candidates else candidates[0]
         if tunes and len(candidates) > 1 and recipe is not pinned:
-            recipe = candidates[self._verdict(feed, sample, candidates, capacity).winner]
+            recipe = self._best(feed, sample, candidates, capacity)
         if not recipe.fused:
             feed.leave_device()
         switched = not recipe.fused and recipe.xla != stock.xla
@@ -114,45 +119,97 @@ class Tuner:
             size += self._executor.result_bytes(sample)
         return min(_MAX_BLOCK_BYTES[self._runtime.device_type] // max(1, size), _MAX_BLOCK_STEPS)
 
-    def _verdict(
+    def _best(
         self, feed: BlockFeed, sample: Tree, candidates: list[Recipe], capacity: int
-    ) -> _verdicts.Verdict:
+    ) -> Recipe:
         """More work buys a longer search, so an unfinished one is repeated as the work grows."""
         question = (signature(sample), tuple(candidates), capacity, feed.resident)
-        scale = int(math.log(self._steps_asked, 4))
-        known_at, verdict = self._verdicts.get(question, (None, None))
-        if verdict is not None and (verdict.complete or known_at == scale):
-            return verdict
-        key = self._key(sample, question, scale)
-        verdict = self._chiefs(lambda: _verdicts.recall(key, len(candidates)))
-        if verdict is None and self._can_rehearse(sample):
-            try:
-                found = self._search(feed, sample, candidates, capacity)
-            except Exception as error:
-                if not is_out_of_memory(error) or self._runtime.world_size > 1:
-                    raise
-                # Without the copy of the state and the resident arrays, the step may well fit.
-                found = _verdicts.Verdict(winner=0, complete=True)
-            verdict = self._chiefs(lambda: _verdicts.remember(key, len(candidates), found))
-        verdict = verdict or _verdicts.Verdict(winner=0, complete=True)
+        recipe, until = self._chosen.get(question, (candidates[0], 0))
+        if self._steps_asked < until:
+            return recipe
+        # Another compiler or a rewrite traces the model again, where stock Keras would not.
+        traced = {(r.xla, r.rewrites) for r in (recipe, candidates[0])}
+        kept = [r for r in candidates if (r.xla, r.rewrites) in traced]
+        if kept != candidates and self._on_any_rank(self._executor.has_outdated_trace(sample)):
+            candidates = kept
+        verdict = _STOCK_WINS
+        if len(candidates) > 1:
+            verdict = self._verdict(feed, sample, candidates, capacity)
+        recipe = candidates[verdict.winner]
         if verdict.winner and self._runtime.is_chief:
-            logger.info(
-                "%s: %s (measured %.1fx as fast).",
-                self._label,
-                candidates[verdict.winner],
-                verdict.speedup,
-            )
-        self._verdicts[question] = scale, verdict
-        return verdict
+            logger.info("%s: %s (measured %.1fx as fast).", self._label, recipe, verdict.speedup)
+        self._chosen[question] = recipe, math.inf if verdict.complete else 4 ** (self._scale + 1)
+        return recipe
 
-    def _key(self, sample: Tree, *question: object) -> str:
-        model, runtime = self._model, self._runtime
-        parts = *_keras.layers_of(model), *optimizers_of(model)
-        kinds = [(type(part).__qualname__, getattr(part, "compute_dtype", None)) for part in parts]
-        shapes = [(tuple(variable.shape), variable.dtype) for variable in variables_of(model)]
-        program = self._mode, kinds, shapes, self._executor.fingerprint(sample)
+    @property
+    def _scale(self) -> int:
+        return (self._steps_asked.bit_length() - 1) // 2
+
+    def _verdict(
+        self, feed: BlockFeed, sample: Tree, candidates: list[Recipe], capacity: int
+    ) -> Verdict:
+        runtime, group = self._runtime, self._runtime.topology.group
+        question = self._executor.fingerprint(sample), candidates, capacity, feed.resident
         machine = platform.node(), platform.machine(), runtime.engine.version, keras.__version__
-        return repr((program, question, runtime.plan.layout, runtime.world_size, machine))
+        key = repr((question, self._scale, runtime.plan.layout, group.size, machine))
+        known = self._chiefs_verdict(lambda: _verdicts.recall(key, len(candidates)))
+        if known and (known.lasts or Load(group).is_busy()):
+            return known
+        if not self._can_rehearse(sample):
+            return _STOCK_WINS
+        contenders, load = set(range(1, len(candidates))), Load(group)
+        retrying = known if known and not known.busy else None
+        if retrying:
+            contenders &= {retrying.winner, *retrying.failed}
+        try:
+            found = self._search_among_equals(feed, sample, candidates, capacity, contenders)
+        except Exception as error:
+            if not is_out_of_memory(error) or group.size > 1:
+                raise
+            # Without the copy of the state and the resident arrays, the step may well fit.
+            found = dataclasses.replace(_STOCK_WINS, failed=tuple(contenders))
+        if retrying:  # Only a newcomer may change the winner, and what failed twice is out.
+            found = found if found.winner in retrying.failed else retrying
+            found = dataclasses.replace(found, failed=())
+        found = dataclasses.replace(found, busy=load.is_busy())
+        remembered = self._chiefs_verdict(lambda: _verdicts.remember(key, len(candidates), found))
+        return remembered or _STOCK_WINS
+
+    def _chiefs_verdict(self, answer: Callable[[], Verdict | None]) -> Verdict | None:
+        fields = self._chiefs(lambda: (verdict := answer()) and dataclasses.astuple(verdict))
+        return Verdict(*fields) if fields else None
+
+    def _on_any_rank(self, finding: bool) -> bool:
+        return any(self._runtime.topology.group.gather(finding, "tuning"))
+
+    def _search_among_equals(
+        self,
+        feed: BlockFeed,
+        sample: Tree,
+        candidates: list[Recipe],
+        capacity: int,
+        contenders: set[int],
+    ) -> Verdict:
+        """Only a winner is compared with stock, so that a loser costs nothing more."""
+        executor, batch = self._executor, feed.trial_batch(sample)
+        block = functools.cache(lambda: feed.trial_block(sample, capacity))
+
+        def one_step(recipe: Recipe) -> Tree:
+            if not recipe.fused:
+                return executor.fetch(executor.run_batch(batch, recipe))
+            found = executor.fetch(
+                executor.run_block(dataclasses.replace(block(), count=1), recipe)
+            )
+            return map_arrays(lambda stack: stack[0], found) if self._mode == "predict" else found
+
+        while (found := self._search(sample, block, candidates, capacity, contenders)).winner:
+            stock, winner = (functools.partial(one_step, candidates[i]) for i in (0, found.winner))
+            reference = Reference(self._model, variables_of(self._model), executor, batch, stock)
+            if not self._on_any_rank(not reference.agrees_with(winner)):
+                break
+            logger.debug("%s: %s changes the numbers.", self._label, candidates[found.winner])
+            contenders = contenders - {found.winner}
+        return found
 
     def _can_rehearse(self, sample: Tree) -> bool:
         return (
@@ -170,10 +227,13 @@ class Tuner:
         return self._chiefs(time.perf_counter)
 
     def _search(
-        self, feed: BlockFeed, sample: Tree, candidates: list[Recipe], capacity: int
-    ) -> _verdicts.Verdict:
-        block = functools.cache(lambda: feed.trial_block(sample, capacity))
-
+        self,
+        sample: Tree,
+        block: Callable[[], Block],
+        candidates: list[Recipe],
+        capacity: int,
+        contenders: set[int],
+    ) -> Verdict:
         def trial(recipe: Recipe) -> _Trial:
             if not recipe.fused:
                 return _Trial(
@@ -191,11 +251,15 @@ class Tuner:
         with contextlib.ExitStack() as trials, self._executor.rehearsal(sample):
             leader = trial(candidates[0])
             leader.warm_up()
-            compiling = self._chiefs(lambda: time.perf_counter() - self._asked_at)
+            compiling = self._compiling = self._compiling or self._chiefs(
+                lambda: time.perf_counter() - self._asked_at
+            )
             trials.enter_context(meter().doing("tuning"))
             stock = best = leader.seconds_per_step(1)
             winner, complete, spent, settled = 0, True, 0.0, False
-            for index, recipe in enumerate(candidates[1:], 1):
+            failed = []
+            for index in sorted(contenders):
+                recipe = candidates[index]
                 share = max(_BUDGET_SHARE, recipe.promise)
                 hope = max(share * best, min(best / 2, _DISPATCH_SECONDS[self._runtime.backend]))
                 cost = compiling * (_XLA_COMPILES_SLOWER if recipe.xla > candidates[0].xla else 1)
@@ -208,6 +272,7 @@ class Tuner:
                     settled = True
                 candidate = trial(recipe)
                 seconds = self._time(candidate, recipe, best)
+                failed += [index] * (seconds == math.inf)
                 # A trial leaves out the feeding of each step, so a loop wins a tie.
                 margin = 1 if recipe.fused > candidates[winner].fused else _WINS_BELOW
                 if _CLEAR_WIN * best < seconds < margin * best:
@@ -218,7 +283,7 @@ class Tuner:
                     leader, winner, best, spent = candidate, index, seconds, 0.0
                 else:
                     spent += self._clock() - started
-        return _verdicts.Verdict(winner, complete, stock / best)
+        return Verdict(winner, complete, stock / best, failed=tuple(failed))
 
     def _time(self, candidate: "_Trial", recipe: Recipe, best: float) -> float:
         try:

@@ -5,11 +5,13 @@ The input's projection and the weights' gradients become one large product each.
 
 import functools
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import keras
+from dist_common import setting
 
 from ._lowering import Lowering
 
@@ -17,6 +19,7 @@ from ._lowering import Lowering
 _MAX_UNROLL = 64
 # Keeps XLA from computing a value again for each slice of it.
 _apart: Callable[[Any], Any] = jax.lax.optimization_barrier
+_has_stock_cell = ContextVar("has_stock_cell", default=False)
 
 
 def _is_standard(activation: Any, recurrent_activation: Any) -> bool:
@@ -31,6 +34,13 @@ def _applies(layer: Any) -> bool:
     )
 
 
+def _loop(stock: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Keras offers the backend only the cell's weights, whatever the cell would do with them."""
+    cell = layer.cell
+    with setting(_has_stock_cell, type(cell) is keras.layers.LSTMCell and "call" not in vars(cell)):
+        return stock(layer, *args, **kwargs)
+
+
 def _lstm(
     steps_per_turn: int,
     stock: Callable[..., Any],
@@ -40,7 +50,9 @@ def _lstm(
     mask: Any,
     **cell: Any,
 ) -> Any:
-    standard = _is_standard(cell["activation"], cell["recurrent_activation"])
+    standard = _has_stock_cell.get() and _is_standard(
+        cell["activation"], cell["recurrent_activation"]
+    )
     if not standard or mask is not None or cell["bias"] is None or inputs.dtype != jnp.float32:
         return stock(inputs, h, c, mask, **cell)
     x = inputs.swapaxes(0, 1)[:: -1 if cell["go_backwards"] else 1]
@@ -105,7 +117,7 @@ _run.defvjp(_forward, _backward)
 LOWERING = Lowering(
     "a lean LSTM loop",
     _applies,
-    {"lstm": functools.partial(_lstm, 1)},
+    {"lstm": functools.partial(_lstm, 1), "lstm_loop": _loop},
     promise=0.2,
     # The gates gain from AVX-512, which slows other models down.
     compiler_options={"xla_cpu_prefer_vector_width": 512},
@@ -114,7 +126,7 @@ LOWERING = Lowering(
 UNROLLED = Lowering(
     "an unrolled LSTM",
     _applies,
-    {"lstm": functools.partial(_lstm, _MAX_UNROLL)},
+    {"lstm": functools.partial(_lstm, _MAX_UNROLL), "lstm_loop": _loop},
     promise=0.2,
     device_types=("gpu", "tpu"),
 )

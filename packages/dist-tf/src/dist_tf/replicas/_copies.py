@@ -1,0 +1,189 @@
+"""Copies one traced step to every replica, each with its own variables and real exchanges."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, final
+
+import tensorflow as tf
+from dist_common import Tree
+
+from .. import _graphs, _keras
+from ._rows import summable
+from ._splitter import Splitter
+
+_READING_THE_BATCH = ("Shape", "Slice")
+
+
+@final
+class Copies:
+    """Of a function of a batch and the replica's number."""
+
+    def __init__(self, function: Any, splitter: Splitter, strategy: Any, processes: int) -> None:
+        self.function = function
+        self._graph = graph = function.graph
+        self._strategy = strategy
+        self._processes = processes
+        self._on_tpu = isinstance(strategy, tf.distribute.TPUStrategy)
+        self._exchanges = splitter.rows.exchanges
+        self._stand_ins = splitter.rows.known_shapes()
+        self._arguments = graph.inputs[: len(graph.inputs) - len(graph.captures)]
+        self._operations = self._leading_to(
+            [*(t.op for t in graph.outputs), *graph.control_outputs]
+        )
+        # Done where the batch is, so that a device is sent only what it needs.
+        batch = {tensor.name for tensor in self._arguments[:-1]}
+        readers = (op for op in self._operations if op.type in _READING_THE_BATCH)
+        readers = (op for op in readers if op.inputs[0].name in batch)
+        self._readers = [op for op in readers if self._is_of_arguments(op)]
+
+        everything, effects = graph.get_operations(), _graphs.Effects(function)
+        split = {op for span in splitter.regions for op in everything[span.start : span.stop]}
+        #: Draws, Python calls and prints outside the split, whose one result all replicas share.
+        self._once = {op for op in self._operations if op not in split and effects.of(op)}
+        self._written = {id(v.handle): v for v in _graphs.written_variables(function)}
+        self._shadows: dict[tuple[int, int], Any] = {}
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why the copies would not stay equal."""
+        for op in self._once:
+            if op.type in ("Case", "If", "StatefulPartitionedCall", "While") and any(
+                id(self._outer(tensor)) in self._written for tensor in _keras.written_resources(op)
+            ):
+                return "a loop or tf.cond both changes variables and uses tf.random or Python"
+        for handle, variable in self._written.items():
+            mirrored = self._mirrored(variable.handle)
+            if mirrored is not None and id(_keras.components(mirrored)[0].handle) != handle:
+                return "a function that was traced earlier changes each copy of a variable"
+        return None
+
+    def _outer(self, tensor: Any) -> Any:
+        return next((outer for outer, inner in self._graph.captures if inner is tensor), None)
+
+    def _mirrored(self, handle: Any) -> Any | None:
+        container = _keras.container_of(handle)
+        is_ours = getattr(container, "distribute_strategy", None) is self._strategy
+        return container if is_ours else None
+
+    def _leading_to(self, ends: Iterable[Any]) -> list[Any]:
+        """Each after its sources, and otherwise in the order of their making."""
+        sources: dict[Any, list[Any]] = {}
+        waiting = list(ends)
+        while waiting:
+            if (op := waiting.pop()) not in sources:
+                sources[op] = [self._stand_ins.get(t.name, t).op for t in op.inputs]
+                sources[op] += op.control_inputs
+                waiting += sources[op]
+        # Differentiating a loop gives it inputs that were made after it.
+        ordered: dict[Any, None] = {}
+        waiting = [op for op in reversed(self._graph.get_operations()) if op in sources]
+        while waiting:
+            if missing := [op for op in sources[waiting[-1]] if op not in ordered]:
+                waiting += missing
+            else:
+                ordered[waiting.pop()] = None
+        return list(ordered)
+
+    def _is_of_arguments(self, op: Any) -> bool:
+        """Whether it needs no variable, no exchange and no other reading of the batch's values."""
+        arguments, waiting = {t.op for t in self._arguments}, [t.op for t in op.inputs]
+        simple = ("AddV2", "Const", "FloorDiv", "Mul", "Pack", "Shape", "StridedSlice", "Sub")
+        while waiting:
+            if (source := waiting.pop()) not in arguments:
+                if source.type not in simple or source.outputs[0].name in self._stand_ins:
+                    return False
+                waiting += [tensor.op for tensor in source.inputs]
+        return not op.control_inputs
+
+    def run(self, batch: Tree, xla: bool) -> Tree:
+        """Inside a trace. Gives the first replica's results, which all share."""
+        _keras.add_inner_functions(self._graph)
+        given = _keras.flat_tensors(batch)
+        made_once: dict[Any, Any] = {}
+        prelude = self._leading_to(self._readers)
+
+        def read(context: Any) -> Any:
+            replica = tf.constant(context.replica_id_in_sync_group)
+            values = {a.name: g for a, g in zip(self._arguments, [*given, replica], strict=True)}
+            self._copy(prelude, values, {})
+            return replica, {op.outputs[0].name: values[op.outputs[0].name] for op in self._readers}
+
+        def replica_step(replica: Any, ready: dict[str, Any]) -> list[Any]:
+            values = {a.name: g for a, g in zip(self._arguments, [*given, replica], strict=True)}
+            values |= ready | {
+                inner.name: self._own(outer) for outer, inner in self._graph.captures
+            }
+            with tf.xla.experimental.jit_scope(xla) if xla else tf.name_scope("step"):
+                self._copy(self._operations, values, made_once)
+            return [values[output.name] for output in self._graph.outputs]
+
+        inputs = self._strategy.experimental_distribute_values_from_function(read)
+        results = self._strategy.run(tf.autograph.experimental.do_not_convert(replica_step), inputs)
+        firsts = [self._strategy.experimental_local_results(result)[0] for result in results]
+        return _keras.packed_like(self._graph.structured_outputs, firsts)
+
+    def _own(self, captured: Any) -> Any:
+        """This replica's handle of a variable. One that is not mirrored is copied if it changes."""
+        if (mirrored := self._mirrored(captured)) is not None:
+            return mirrored.handle if self._on_tpu else _keras.components(mirrored)[_index()].handle
+        variable = self._written.get(id(captured))
+        if variable is None or self._on_tpu or not _index():
+            return captured
+        return self._shadows[id(captured), _index()].handle
+
+    def refresh_shadows(self) -> None:
+        """Inside a trace, ahead of `run`."""
+        devices = () if self._on_tpu else self._strategy.extended.worker_devices[1:]
+        for handle, variable in self._written.items():
+            for index, device in enumerate(
+                devices if self._mirrored(variable.handle) is None else ()
+            ):
+                if (key := (handle, index + 1)) not in self._shadows:
+                    with tf.init_scope(), _keras.outside_strategy_scope(), tf.device(device):
+                        self._shadows[key] = tf.Variable(variable.numpy(), shape=variable.shape)
+                self._shadows[key].assign(variable)
+
+    def _copy(
+        self, operations: list[Any], values: dict[str, Any], made_once: dict[Any, Any]
+    ) -> None:
+        copies: dict[Any, Any] = {}
+        for op in operations:
+            if op.outputs and op.outputs[0].name in values:
+                continue
+            inputs = [values[self._stand_ins.get(t.name, t).name] for t in op.inputs]
+            if op.name in self._exchanges:
+                outputs = _sum(inputs)
+            else:
+                after = [copies[other] for other in op.control_inputs if other in copies]
+                copies[op] = made_once.get(op) or _keras.copy_operation(op, inputs, after)
+                outputs = copies[op].outputs
+                if op in self._once:
+                    made_once[op] = copies[op]
+                    if self._processes > 1 or self._on_tpu:
+                        outputs = [self._chiefs(output, values) for output in outputs]
+            values.update((old.name, new) for old, new in zip(op.outputs, outputs, strict=True))
+
+    def _chiefs(self, value: Any, values: dict[str, Any]) -> Any:
+        if not (value.dtype.is_floating or value.dtype.is_integer or value.dtype.is_bool):
+            return value
+        wide = tf.cast(value, summable(value.dtype))
+        is_first = tf.equal(values[self._arguments[-1].name], 0)
+        return tf.cast(_sum([tf.where(is_first, wide, tf.zeros_like(wide))])[0], value.dtype)
+
+
+def _index() -> int:
+    """Of the current replica, among this process's."""
+    devices = tf.distribute.get_strategy().extended.worker_devices
+    return _keras.replica_number() % len(devices)
+
+
+def _sum(values: list[Any]) -> list[Any]:
+    """A collective takes one type, and sends its result to its input's device."""
+    context, places = tf.distribute.get_replica_context(), defaultdict(list)
+    for place, value in enumerate(values):
+        places[value.dtype].append(place)
+    totals: dict[int, Any] = {}
+    for group in places.values():
+        summed = context.all_reduce("SUM", [tf.identity(values[place]) for place in group])
+        totals.update(zip(group, summed, strict=True))
+    return [totals[place] for place in range(len(values))]

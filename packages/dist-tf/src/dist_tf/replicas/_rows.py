@@ -1,0 +1,116 @@
+"""Between a whole tensor and one replica's rows of it, in a step that is being traced.
+
+Every exchange is a sum over replicas. In the trace it is only marked, and `_copies` makes it real,
+so one whose result nothing uses costs nothing. The objective is the sum of all replicas' equal
+losses, so a gradient is the mean over replicas.
+"""
+
+from typing import Any, final
+
+import tensorflow as tf
+
+
+@final
+class Rows:
+    def __init__(self, replica: Any, replicas: int, shortcuts: bool, on_tpu: bool) -> None:
+        self.replica = replica
+        self.replicas = replicas
+        self.graph = replica.graph
+        #: The names of the operations that stand for sums.
+        self.exchanges: set[str] = set()
+        #: The names of the joined tensors that were passed over in favour of their parts.
+        self.bypassed: set[str] = set()
+        #: How often a gradient has gone through a sum.
+        self.crossings = 0
+        self._shortcuts = shortcuts
+        self._on_tpu = on_tpu
+        self._joined: dict[str, tuple[Any, Any]] = {}
+
+    @property
+    def can_exchange(self) -> bool:
+        """Not inside a `tf.cond` or a loop."""
+        return tf.compat.v1.get_default_graph() is self.graph
+
+    def span(self, total: Any) -> tuple[Any, Any]:
+        """This replica's first row and its row count. Replicas differ by one row at most."""
+        if isinstance(total, int) and not total % self.replicas:
+            return self.replica * (total // self.replicas), total // self.replicas
+        start = total * self.replica // self.replicas
+        return start, total * (self.replica + 1) // self.replicas - start
+
+    def take(self, whole: Any) -> Any:
+        """Rows that a layer has just made here go on to the next without an exchange."""
+        if self._shortcuts and whole.name in self._joined:
+            self.bypassed.add(whole.name)
+            return self._joined[whole.name][0]
+        if self._shortcuts and whole.op.type == "Cast":
+            self.bypassed.add(whole.name)
+            return tf.cast(self.take(whole.op.inputs[0]), whole.dtype)
+        return cut(whole, *self.span(length(whole)))
+
+    def has_part(self, whole: Any) -> bool:
+        return tf.is_symbolic_tensor(whole) and _before_casts(whole).name in self._joined
+
+    def join(self, part: Any, total: Any, start: Any = None) -> Any:
+        start = self.span(total)[0] if start is None else start
+        shape = tf.concat([[total], tf.shape(part)[1:]], 0)
+        wide = tf.cast(part, summable(part.dtype))
+        if self._on_tpu:  # Its one program takes no padding that depends on the core.
+            spread = tf.scatter_nd((start + tf.range(length(part)))[:, None], wide, shape)
+        else:
+            others = [[0, 0]] * (part.shape.rank - 1)
+            spread = tf.pad(wide, [[start, total - start - length(part)], *others])
+        whole = tf.cast(self.sum(spread)[0], part.dtype)
+        whole.set_shape([total if isinstance(total, int) else None, *part.shape[1:]])
+        self._joined[whole.name] = part, shape
+        return whole
+
+    def known_shapes(self) -> dict[str, Any]:
+        """For each reading of a joined tensor's shape, a stand-in that needs no exchange."""
+        readings = (op for op in self.graph.get_operations() if op.type == "Shape")
+        return {
+            op.outputs[0].name: joined[1]
+            for op in readings
+            if (joined := self._joined.get(_before_casts(op.inputs[0]).name))
+            and op.outputs[0].dtype == tf.int32
+        }
+
+    def sum(self, *values: Any) -> list[Any]:
+        """Over all replicas, differentiably."""
+
+        def backward(*gradients: Any) -> list[Any]:
+            self.crossings += 1
+            return self.sum(*map(tf.convert_to_tensor, gradients))
+
+        @tf.custom_gradient  # type: ignore[untyped-decorator]
+        def marked(*parts: Any) -> Any:
+            totals = tf.identity_n(list(parts))
+            self.exchanges.add(totals[0].op.name)
+            return totals, backward
+
+        totals = marked(*(tf.cast(value, summable(value.dtype)) for value in values))
+        return [tf.cast(total, value.dtype) for total, value in zip(totals, values, strict=True)]
+
+
+def length(tensor: Any) -> Any:
+    return tf.shape(tensor)[0] if tensor.shape[0] is None else tensor.shape[0]
+
+
+def cut(whole: Any, start: Any, count: Any) -> Any:
+    others = whole.shape.rank - 1
+    part = tf.slice(whole, [start, *[0] * others], [count, *[-1] * others])
+    part.set_shape([count if isinstance(count, int) else None, *whole.shape[1:]])
+    return part
+
+
+def _before_casts(tensor: Any) -> Any:
+    while tensor.op.type == "Cast":
+        tensor = tensor.op.inputs[0]
+    return tensor
+
+
+def summable(dtype: Any) -> Any:
+    """A type that every device's collectives take."""
+    if dtype.is_floating:
+        return tf.float32 if dtype == tf.bfloat16 else dtype
+    return tf.int64
