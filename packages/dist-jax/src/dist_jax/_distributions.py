@@ -18,8 +18,10 @@ class OwnDistribution(DataParallel):
         # The rule goes by shape alone, so an optimizer's slots line up with their weight.
         chosen = axis_to_shard(variable.shape, self.device_mesh.devices.size)
         is_metric = variable.synchronization == "on_read"
+        # Normalization's statistics become constants of a step, which every process must hold.
+        stays_whole = is_metric or variable.name in ("mean", "variance")
         axes = [None] * len(variable.shape)
-        if self._shard and chosen is not None and not is_metric and "float" in variable.dtype:
+        if self._shard and chosen is not None and not stays_whole and "float" in variable.dtype:
             axes[chosen] = self.batch_dim_name
         return TensorLayout(axes, self.device_mesh)
 

@@ -56,5 +56,7 @@ HUB_WRITERS = [
     ),
 ]
 ORBAX_SAVE = keras.callbacks.OrbaxCheckpoint, "_save_checkpoint"
+#: The methods of its checkpointer that it calls.
+ORBAX_WRITES = "save_checkpointables", "save_checkpointables_async"
 #: By which the writers say where they wrote.
 PRINT = io_utils, "print_msg"

@@ -7,9 +7,10 @@ import os
 import tempfile
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextvars import ContextVar
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import keras
@@ -129,8 +130,24 @@ def _save_with_orbax(
     runtime = runtime_of(callback.model)
     if runtime is None or callback.is_multihost_enabled():  # On JAX, Orbax shares out the work.
         stock(callback, *args, **kwargs)
-    else:
-        _write_once(runtime, str(callback.directory), lambda _: stock(callback, *args, **kwargs))
+        return
+    checkpointer = callback.checkpointer
+
+    def save_once(method: str, *arguments: Any) -> Any:
+        pending: list[Any] = [Future()]
+        pending[0].set_result(None)
+        save = getattr(checkpointer, method)
+        _write_once(runtime, str(callback.directory), lambda _: pending.append(save(*arguments)))
+        return pending[-1]
+
+    # Only the writing is left to the chief, since reading the metrics may take every rank.
+    callback.checkpointer = SimpleNamespace(
+        **{method: functools.partial(save_once, method) for method in saving.ORBAX_WRITES}
+    )
+    try:
+        stock(callback, *args, **kwargs)
+    finally:
+        callback.checkpointer = checkpointer
 
 
 def _back_up(runtime_of: RuntimeOf, stock: Stock, callback: Any, /) -> None:
