@@ -3,6 +3,7 @@
 import importlib.util
 import itertools
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import dist_facade as dist
 import keras
@@ -19,6 +20,7 @@ if ON_TENSORFLOW:
 
 pytestmark = [pytest.mark.parity, pytest.mark.several_processes]
 X, Y = table(48)
+HERE = str(Path(__file__).parent)
 SHARDING = [False] if ON_TENSORFLOW else [False, True]
 
 
@@ -26,9 +28,11 @@ SHARDING = [False] if ON_TENSORFLOW else [False, True]
 def runtime(scope, monkeypatch):
     """Of a script that has not read its rank, and has been told nothing."""
     monkeypatch.setattr(_rank_reads, "_asked_at", None)
+    is_installed = _rank_reads._is_installed  # The other tests' source speaks of ranks.
+    monkeypatch.setattr(_rank_reads, "_is_installed", lambda f: HERE in f or is_installed(f))
     _differences._say_once.cache_clear()
     with scope() as runtime:
-        pass
+        runtime.barrier()  # After a lone call, ranks stay apart until their next exchange.
     return runtime
 
 
@@ -67,10 +71,11 @@ def test_the_chiefs_adapted_state_wins_also_after_a_trace(runtime, own):
         assert_close(model.predict(X, verbose=0), direct(stock, X))
 
 
-def test_all_get_the_chiefs_result_of_adapt_at_once(runtime, own):
+@pytest.mark.parametrize("shard", SHARDING)
+def test_all_get_the_chiefs_result_of_adapt_at_once(shard, scope, own):
     expected = layers.Normalization()
     expected.adapt(X)
-    with runtime.scope():
+    with scope(shard=shard):
         layer = layers.Normalization()
         layer.adapt(X + own)
         assert_close(direct(layer, X), direct(expected, X))
@@ -140,12 +145,12 @@ def test_any_other_difference_is_named(finding, runtime, own):
 def test_names_seeds_and_initializers_may_differ(runtime, own):
     with runtime.scope():
         for _ in range(own):
-            compiled(metrics=[keras.metrics.AUC()])
+            compiled(metrics=[keras.metrics.TruePositives()])
         inner = keras.Sequential([keras.Input((2,)), layers.Dropout(0.5, seed=own)])
         middle = layers.Reshape((4, 2)), layers.TimeDistributed(inner), layers.Flatten()
         start = keras.initializers.RandomNormal(stddev=1 + own)
         model = network(*middle, layers.Lambda(lambda x: 2 * x), kernel_initializer=start)
-        weights = fit(compiled(model, metrics=[keras.metrics.AUC()]), epochs=1)["weights"]
+        weights = fit(compiled(model, metrics=[keras.metrics.TruePositives()]), epochs=1)["weights"]
     assert_close(weights, runtime.broadcast(weights), tolerance=0)
 
 
@@ -205,6 +210,9 @@ def test_a_sharded_dataset_is_refused_and_a_cache_file_has_one_reader(runtime, o
     cached = rows.cache(runtime.broadcast(str(tmp_path / "cache"))).batch(8)
     fit(model, cached, epochs=1)
     assert_close(model.predict(cached, verbose=0), direct(model, X))
+    assert runtime.rank == own
+    with pytest.raises(ValueError, match="a cache file of its own"):
+        fit(model, cached)
 
 
 @pytest.mark.parametrize("shard", SHARDING)
@@ -252,9 +260,9 @@ def test_one_rank_may_predict_and_evaluate_by_itself_in_the_midst_of_training(ru
         seen, hidden = [], layers.BatchNormalization()
         model = compiled(keras.Sequential([layers.Dense(4), hidden, layers.Dense(1, "sigmoid")]))
         if looks:
-            model.predict(X, verbose=0)  # Builds it on this rank only.
+            model.predict(X[:3], verbose=0)  # Builds it on this rank only.
         watch = callbacks.LambdaCallback(on_train_batch_end=look)
-        return fit(model, X, Y, callbacks=[watch], validation_split=0.2), seen
+        return fit(model, X, Y, callbacks=[watch], validation_split=1 / 3, batch_size=16), seen
 
     expected, _ = seeded(lambda: scenario(False))
     with runtime.scope():

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
@@ -29,6 +29,19 @@ def sharded_input(finding: str) -> ValueError:
     )
 
 
+def is_one_cache(files: Sequence[list[bytes]], group: Group) -> bool:
+    """Whether the ranks' `tf.data` caches are one file, which only one reader may fill."""
+    if not files[0] or any(other != files[0] for other in files):
+        return False
+    if place := next(filter(None, _clues(group)), None):
+        raise ValueError(
+            f"Every rank's dataset is cached in {files[0][0].decode()}, so their rows cannot be "
+            f"compared, and the script reads its rank at {place}. Give each rank a cache file of "
+            "its own. If each holds its own part, also pass it as dist.per_process(data)."
+        )
+    return True
+
+
 def accept_chiefs_table(table: Tree, group: Group) -> None:
     """For arrays that differ, and have the same length on every rank."""
     rows = len(next(array for array in keras.tree.flatten(table) if array is not None))
@@ -47,8 +60,7 @@ def accept_chiefs(
 
     The other ranks look through their `own` batches for the rows of the chief's `sample`.
     """
-    clues = group.gather(_rank_reads.clues(), "the comparison of input")
-    asked, mentioned = (next(filter(None, kind), None) for kind in zip(*clues, strict=True))
+    asked, mentioned = _clues(group)
     if asked or mentioned:
         wanted = group.broadcast([] if group.rank else row_digests(sample), "the chief's rows")
         batches = _SEARCH_BATCHES if may_be_endless else None
@@ -60,6 +72,12 @@ def accept_chiefs(
                 )
     if not group.rank:
         _say_once()
+
+
+def _clues(group: Group) -> list[str | None]:
+    """Of each kind, the first that any rank has."""
+    clues = group.gather(_rank_reads.clues(), "the comparison of input")
+    return [next(filter(None, kind), None) for kind in zip(*clues, strict=True)]
 
 
 def _search(

@@ -81,7 +81,8 @@ def settings_of_model(model: Model, mode: Mode) -> Settings:
 def _of_layer(layer: Any, mode: Mode) -> dict[str, Any]:
     # A graph's config repeats its layers', and names each of them.
     is_graph = isinstance(layer, keras.Sequential | keras.Function)
-    left_out = {"trainable", *adapted_keys(layer)}
+    # An input's batch size is that of whichever call built the model.
+    left_out = {"trainable", "batch_shape", *adapted_keys(layer)}
     config = {} if is_graph else _config_of(layer)
     weights = _keras.own_weights(layer)
     found = {

@@ -11,7 +11,7 @@ import numpy as np
 from .._contract import Topology, Tree
 from .._per_process import PerProcess, is_marked, unmarked
 from ..cluster import Group
-from ..data._differences import accept_chiefs, sharded_input
+from ..data._differences import accept_chiefs, is_one_cache, sharded_input
 from ..data._digests import digest
 from ..data._own_batches import Distinct, side_by_side, with_the_others
 from ..data._reading import by_itself
@@ -91,7 +91,7 @@ def _global_feed(
         raise no_data()
     if (table := _table_of(epochs)) is not None:
         return ArrayFeed(epochs, passes, topology, agreed_table(table, group), shuffle)
-    shares_cache = _is_one_cache(files)
+    shares_cache = is_one_cache(files, group)
     read = _reader(epochs, topology, reads=not (group.rank and shares_cache))
     if group.rank:
         epochs.stop_prefetching()
@@ -117,7 +117,8 @@ def _own_feed(epochs: _keras.Epochs, topology: Topology, x: Any) -> Feed:
         raise no_data()
     if table is not None and not _first_unlike(found):
         return ArrayFeed(epochs, 1, topology, table, shuffle=False)
-    if _is_one_cache(files) and not _first_unlike(found):
+    # On several hosts, one name may stand for several files.
+    if is_one_cache(files, group) and len(set(group.hosts)) == 1 and not _first_unlike(found):
         read = _reader(epochs, topology, reads=not group.rank)
         return StreamFeed(epochs, 1, Relay(read, group, False, False, None))
     read, limit = _reader(epochs, topology), None
@@ -133,11 +134,6 @@ def _reader(
 ) -> Callable[[], Iterable[Tree]]:
     with by_itself():
         return topology.batches(epochs.data_adapter) if reads else tuple
-
-
-def _is_one_cache(files: Sequence[list[bytes]]) -> bool:
-    """`tf.data` lets only one reader fill a cache file, and all get the same from it."""
-    return bool(files[0]) and not _first_unlike(files)
 
 
 def _first_unlike(values: Sequence[Any]) -> int | None:

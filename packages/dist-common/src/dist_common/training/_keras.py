@@ -151,6 +151,8 @@ def objectives_of(model: Model) -> dict[str, Any]:
 
 def vocabulary_of(lookup: Any) -> dict[str, Any]:
     """A lookup layer's tokens in order, without the special ones, and its tf-idf weights."""
+    if lookup.lookup_table.size() == 0:
+        return {"tokens": [], "idf_weights": None}
     tokens, indices = (np.asarray(part) for part in lookup.lookup_table.export())
     if lookup.invert:
         tokens, indices = indices, tokens
