@@ -146,7 +146,7 @@ def tests(session, backend, topology):
 def ranks(session, backend):
     """The short form of the suite on two processes."""
     sync(session, "integration", backend=backend)
-    cases = "test_ranks or its_share or batch_norm_short or one_left_over or on_batch_methods"
+    cases = "test_ranks or test_replicas or batch_norm_short or one_left_over or on_batch_methods"
     session.run(*on_ranks(2), "integration_tests", "-k", cases, *session.posargs)
 
 

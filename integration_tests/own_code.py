@@ -4,7 +4,7 @@ import keras
 import numpy as np
 from keras import layers, ops
 
-from .harness import ON_TENSORFLOW, Registry, compiled, fit, network, table
+from .harness import ON_TENSORFLOW, Registry, compiled, fit, network, table, tokens
 
 if ON_TENSORFLOW:
     import tensorflow as tf
@@ -171,9 +171,11 @@ def batch_changed_before_the_model():
     def mixed_up(model, x, y):
         share, order = tf.random.uniform(()), tf.random.shuffle(tf.range(tf.shape(x)[0]))
         x, y = (share * a + (1 - share) * tf.gather(a, order) for a in (x, y))
+        x = x + generator.normal(tf.shape(x))
         x = x + np.random.normal(size=6).astype("float32")  # Drawn once, as the step is traced.
         return model.compute_loss(y=y[3:], y_pred=model(x[3:]))
 
+    generator = tf.random.Generator.from_seed(1)
     return with_step(mixed_up, [layers.Dense(4), NormPenalty(), layers.Dense(1, "sigmoid")])
 
 
@@ -275,6 +277,31 @@ def sparse_input():
     model = keras.Sequential([keras.Input((6,), sparse=True), *network().layers])
     batches = tf.data.Dataset.from_tensor_slices((tf.sparse.from_dense(x * (x > 0)), y)).batch(32)
     return fit(compiled(model, keras.optimizers.Adagrad(0.1)), batches)
+
+
+@on_tensorflow
+def text_padded_to_the_longest_row():
+    words = np.array(["a b", "c", "a b c d e", "b b", "d", "e a c", "a", "c c"] * 2)[:, None]
+    parts = layers.Embedding(9, 3), layers.GlobalAveragePooling1D(), layers.Dense(1, "sigmoid")
+    vectorizer = layers.TextVectorization(vocabulary=list("abcde"))
+    model = keras.Sequential([keras.Input((1,), dtype="string"), vectorizer, *parts])
+    batches = tf.data.Dataset.from_tensor_slices((words, table(16)[1])).batch(8)
+    return fit(compiled(model), batches)
+
+
+@on_tensorflow
+def table_used_inside_and_outside_a_layer():
+    class Tied(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.table = layers.Embedding(12, 4)
+
+        def call(self, x):
+            anchors = ops.take(self.table.embeddings, [1, 2, 2], axis=0)
+            return 30 * ops.matmul(ops.mean(self.table(x), axis=1), ops.transpose(anchors))
+
+    model = compiled(Tied(), keras.optimizers.Adagrad(0.1), "mse")
+    return fit(model, tokens(30)[0], table(30, 3)[0])
 
 
 @on_tensorflow

@@ -176,6 +176,15 @@ def test_unseeded_draws_outside_a_split_are_the_same_on_all_replicas(scope):
     assert result["history"]["own"] == [0, 0]
 
 
+@pytest.mark.several_processes
+def test_a_python_value_that_differs_between_ranks_is_refused(scope):
+    with scope() as runtime:
+        factor = 1 + runtime.is_chief
+        model = compiled(network(Stateless(lambda x: x * factor)))
+        with pytest.raises(ValueError, match=r"something else on rank 1.*runtime\.broadcast"):
+            fit(model)
+
+
 class AlwaysDropping(layers.Dropout):
     def call(self, x, training=None):
         return super().call(x, training=True)

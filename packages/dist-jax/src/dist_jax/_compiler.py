@@ -4,6 +4,8 @@ import contextlib
 import functools
 import hashlib
 import platform
+import re
+from typing import Any
 
 import jax
 from dist_common import cache_folder
@@ -11,6 +13,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 _MAX_BYTES = 1 << 30
 _MIN_COMPILE_SECONDS = 0.03
+_CALLBACK_SETTINGS = re.compile(r"(custom_call @\w*(?:callback|Inspect|CustomSPMD)\w*\(.*?\)).*")
 
 
 @functools.cache
@@ -24,6 +27,12 @@ def enable_compile_cache() -> None:
         jax.config.update("jax_compilation_cache_max_size", _MAX_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", _MIN_COMPILE_SECONDS)
         compilation_cache.reset_cache()
+
+
+def digest(traced: Any) -> str:
+    """Of a program with its constants. Calls back into Python hold this process's addresses."""
+    text = _CALLBACK_SETTINGS.sub(r"\1", traced.lower().as_text())
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 class _Compilations:

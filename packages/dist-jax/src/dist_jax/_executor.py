@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import functools
-import hashlib
 import itertools
 import math
 import weakref
@@ -19,7 +18,8 @@ from dist_common.proof import PythonDraws
 from dist_common.training import first_array, signature
 
 from . import _keras, _lanes, _lowerings, _recipes
-from ._compiler import compilations
+from ._compiler import compilations, digest
+from ._draws import split_like
 from ._keras import State
 from ._loops import Step, over_block
 from ._sharding import DataSharding
@@ -115,7 +115,7 @@ class JaxExecutor(TunableExecutor):
         return self._steps[lowerings]
 
     def _traced_step(self, lowerings: Sequence[str], state: State, batch: Tree) -> Any:
-        with self._draws[signature(batch)].tracing():
+        with self._draws[signature(batch)].tracing(), split_like(batch, self._sharding):
             return self._step(lowerings, state, batch)
 
     def _step(self, lowerings: Sequence[str], state: State, batch: Tree) -> tuple[Tree, State]:
@@ -140,7 +140,7 @@ class JaxExecutor(TunableExecutor):
     def fingerprint(self, batch: Tree | Part) -> str | None:
         if not self.stock_recipe().xla:
             return None
-        return hashlib.sha256(self._traced(batch).lower().as_text().encode()).hexdigest()
+        return digest(self._traced(batch))
 
     def has_outdated_trace(self, batch: Tree) -> bool:
         if not self._has_run:

@@ -86,6 +86,7 @@ class TfExecutor(TunableExecutor):
         return self._functions[key]
 
     def _trace(self, batch: Tree, xla: bool, part: bool = False) -> Any:
+        self.sync()  # Tracing may read and move variables.
         general = self._general(batch)
         specs = general.structured_input_signature[0][0]
         is_tuners = xla and not self._model.jit_compile and not self._step.traces_once

@@ -76,7 +76,8 @@ def _called_by(node: Any) -> list[str]:
 
 def variables_of(function: Any) -> list[Any]:
     """In the order of their first use, which is the same on every rank."""
-    by_handle = {id(variable.handle): variable for variable in function.graph.variables}
+    copies = (copy for variable in function.graph.variables for copy in _keras.components(variable))
+    by_handle = {id(copy.handle): copy for copy in copies}
     return [by_handle[id(outer)] for outer in function.captured_inputs if id(outer) in by_handle]
 
 

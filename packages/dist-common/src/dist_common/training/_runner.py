@@ -95,6 +95,7 @@ class Runner:
         self._guard = InterruptGuard()
         self._profile = Profile(runtime, mode)
         self.has_begun = False
+        self._is_program_checked = self._group.size == 1
         #: The latest that was chosen.
         self.recipe: Recipe | None = None
         self._pinned: Recipe | None = None
@@ -149,8 +150,23 @@ class Runner:
     def _is_watched(self, callbacks: Any) -> bool:
         return any(self._group.gather(watches_batches(callbacks, self._mode), "an epoch"))
 
+    def _check_program(self, batch: Tree | Part) -> None:
+        """A Python value in the user's own code shows nowhere but in the traced step."""
+        if self._is_program_checked or not isinstance(self.executor, TunableExecutor):
+            return
+        with meter().doing("compiling"), self.turn:
+            digests = self._group.gather(self.executor.fingerprint(batch), "the check of the step")
+        if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
+            raise ValueError(
+                f"{self._model.name}.{self._mode}_step computes something else on rank {others[0]} "
+                "than on rank 0: a Python value that a layer, loss or step of yours uses differs. "
+                "Seed what draws it, or send it with runtime.broadcast."
+            )
+        self._is_program_checked = True
+
     def _choose(self, feed: Feed, sample: Tree, watched: bool) -> Choice:
         sample = sample.batches[0] if isinstance(sample, Distinct) else sample
+        self._check_program(sample)
         choice = Choice(self.executor.stock_recipe(), capacity=1)
         if self._tuner and isinstance(feed, BlockFeed):
             with meter().doing("compiling"), self.turn:  # The trials say that they are tuning.
@@ -186,6 +202,7 @@ class Runner:
 
     def run_batch(self, batch: Tree | Distinct) -> Tree:
         recipe = self.executor.stock_recipe()
+        self._check_program(batch.batches[0] if isinstance(batch, Distinct) else batch)
         with self._running(None if isinstance(batch, Distinct) else row_count(batch)):
             with self._guard, self.turn:
                 if isinstance(batch, Distinct):

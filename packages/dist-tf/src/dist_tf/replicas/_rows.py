@@ -1,8 +1,8 @@
 """Between a whole tensor and one replica's rows of it, in a step that is being traced.
 
 Every exchange is a sum over replicas. In the trace it is only marked, and `_copies` makes it real,
-so one whose result nothing uses costs nothing. The objective is the sum of all replicas' equal
-losses, so a gradient is the mean over replicas.
+so one whose result nothing uses costs nothing. The objective is the mean of all replicas' equal
+losses, so a gradient is a sum too.
 """
 
 from typing import Any, final

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Collection, Iterator
 from typing import Any, final
@@ -40,13 +41,13 @@ class Splitter(OneDevice):
         #: Whether a gradient was taken of a tensor that `Rows` has passed over.
         self.needs_joins = False
         self._obstacle: str | None = None
-        self._averaged = 0
+        self._summed = 0
         self._differentiated: list[range] = []
 
     @property
     def obstacle(self) -> str | None:
         """Why, as the trace has shown, the step cannot be split after all."""
-        if self.rows.crossings > self._averaged:
+        if self.rows.crossings > self._summed:
             return "it takes a gradient in another way than by GradientTape.gradient"
         return self._obstacle
 
@@ -152,29 +153,36 @@ class Splitter(OneDevice):
         return tf.cast(drawn, tf.int64) + tf.stack([offset, 0])
 
     def gradient(
-        self, stock: Stock, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any
+        self,
+        stock: Stock,
+        tape: Any,
+        target: Any,
+        sources: Any,
+        output_gradients: Any = None,
+        unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
     ) -> Any:
-        if self._inside or not self.rows.can_exchange:
-            return stock(tape, target, sources, *args, **kwargs)
+        if self._inside or not self.regions or not self.rows.can_exchange:
+            return stock(tape, target, sources, output_gradients, unconnected_gradients)
         tensors = filter(tf.is_symbolic_tensor, tf.nest.flatten(sources))
         self.needs_joins |= any(tensor.name in self.rows.bypassed for tensor in tensors)
-        before = self.rows.crossings
+        # Divided ahead, so that a replica's rows get one device's gradients, and overflow alike.
+        targets, before = tf.nest.flatten(target), self.rows.crossings
+        given = itertools.zip_longest(targets, tf.nest.flatten(output_gradients))
+        shares = [(tf.ones_like(t) if g is None else g) / self.rows.replicas for t, g in given]
         with self._noting(self._differentiated):
-            gradients = stock(tape, target, sources, *args, **kwargs)
-        if self.rows.crossings == before:
-            return gradients
-        self._averaged += self.rows.crossings - before
-        return tf.nest.pack_sequence_as(gradients, self._mean(tf.nest.flatten(gradients)))
+            gradients = stock(tape, targets, sources, shares, unconnected_gradients)
+        self._summed += self.rows.crossings - before
+        return tf.nest.pack_sequence_as(gradients, self._sum(tf.nest.flatten(gradients)))
 
-    def _mean(self, gradients: list[Any]) -> list[Any]:
+    def _sum(self, gradients: list[Any]) -> list[Any]:
         dense = [gradient for gradient in gradients if isinstance(gradient, tf.Tensor)]
-        totals = iter(self.rows.sum(*(g / self.rows.replicas for g in dense)) if dense else ())
+        totals = iter(self.rows.sum(*dense) if dense else ())
         return [
-            next(totals) if isinstance(g, tf.Tensor) else g and self._sparse_mean(g)
+            next(totals) if isinstance(g, tf.Tensor) else g and self._sparse_sum(g)
             for g in gradients
         ]
 
-    def _sparse_mean(self, gradient: Any) -> Any:
+    def _sparse_sum(self, gradient: Any) -> Any:
         """With one device's very entries: Keras's optimizers square each before adding them up."""
         rows, operations = self.rows, self.rows.graph.get_operations()
         local = {op for span in self.regions for op in operations[span.start : span.stop]}
@@ -184,7 +192,7 @@ class Splitter(OneDevice):
             origin = indices.op
             while origin in backward and origin.type in ("Cast", "Identity", "Reshape"):
                 origin = origin.inputs[0].op
-            values = tf.convert_to_tensor(values) / rows.replicas
+            values = tf.convert_to_tensor(values)
             if origin in local and (count := indices.shape[0]) is not None:
                 values, indices = (rows.join(t, count * rows.replicas) for t in (values, indices))
             elif origin in local:

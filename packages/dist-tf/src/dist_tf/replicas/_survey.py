@@ -19,6 +19,7 @@ from . import _calls
 
 _REDUCING = ("All", "Any", "ArgMax", "ArgMin", "EuclideanNorm", "Max", "Mean", "Min", "Prod", "Sum")
 _BRANCHING = ("Case", "If", "StatelessCase", "StatelessIf")
+_PADDING = ("RaggedTensorToTensor", "SparseToDense")
 _SHAPE_ONLY = ("OnesLike", "Rank", "Shape", "ShapeN", "Size", "ZerosLike")
 _CONSTANT = ("Const", "Placeholder")
 NO_ROWS = "its inputs and outputs are not all dense numbers with one entry per row"
@@ -148,7 +149,7 @@ class Survey(OneDevice):
         for op in own:
             if any("PyFunc" not in kind and "Print" not in kind for kind in effects.of(op)):
                 return "it uses tf.random, or has another effect that must happen once"
-            if _keras.written_resources(op):
+            if _keras.written_resources(op) and not op.type.startswith("LookupTable"):
                 return "it changes a variable"
             for tensor in op.inputs:
                 from_outside = positions[tensor.op] < call.span.start
@@ -196,6 +197,8 @@ def _mixing(call: _Call, operations: list[Any], own: set[Any]) -> str | None:
         is_switch = op.type.startswith("Select") and first.shape.rank == 0
         if op.type in _BRANCHING or (is_switch and tf.get_static_value(first) is None):
             return "it has a branch that one comparison may not reach"
+        if op.type in _PADDING and not op.outputs[0].shape[1:].is_fully_defined():
+            return "it pads to the longest row"
         if op.type in _REDUCING and first.shape.rank != 0:
             axes, rank = tf.get_static_value(op.inputs[1]), first.shape.rank
             if axes is None or rank is None:
