@@ -18,6 +18,7 @@ Bytes: TypeAlias = NDArray[np.uint8]
 
 _LENGTH_BYTES = 8
 _ALIGNMENT = 16
+_as_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _SEQUENCES: dict[str, type] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _MAPPINGS: dict[str, type] = {"OrderedDict": collections.OrderedDict, "dict": dict}
 
@@ -51,16 +52,16 @@ def register_type(
 def encode(value: object, exact: bool = False) -> Encoded:
     """Unless `exact`, other kinds of array, dict and list travel as the plain kind."""
     writer = _Writer(exact)
-    outline = json.dumps(writer.outline(value), separators=(",", ":")).encode()
+    outline = _as_json(writer.outline(value)).encode()
     outline += b" " * (-(_LENGTH_BYTES + len(outline)) % _ALIGNMENT)
     return Encoded(len(outline).to_bytes(_LENGTH_BYTES) + outline, *writer.chunks)
 
 
 def decode(encoded: Encoded) -> Any:
-    chunks = [np.frombuffer(chunk, np.uint8) for chunk in encoded.chunks]
-    data = chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
+    chunks: tuple[Any, ...] = encoded.chunks
+    data = np.frombuffer(chunks[0] if len(chunks) == 1 else bytearray().join(chunks), np.uint8)
     end = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES].tobytes())
-    return _read(json.loads(data[_LENGTH_BYTES:end].tobytes()), data[end:])
+    return _read(json.loads(data[_LENGTH_BYTES:end].tobytes().decode()), data[end:])
 
 
 @final
@@ -133,12 +134,12 @@ class _Writer:
 
 
 def _read(outline: Any, data: Bytes) -> Any:
+    if type(outline) is not list:
+        return outline
     match outline:
-        case None | bool() | int() | float() | str():
-            return outline
-        case [str(kind), *items] if kind in _SEQUENCES:
+        case [kind, *items] if kind in _SEQUENCES:
             return _SEQUENCES[kind]([_read(item, data) for item in items])
-        case [str(kind), *items] if kind in _MAPPINGS:
+        case [kind, *items] if kind in _MAPPINGS:
             return _MAPPINGS[kind]((_read(key, data), _read(item, data)) for key, item in items)
         case ["bytes", start, end]:
             return data[start:end].tobytes()
