@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from dist_common import Block, Mode, Model, Part, Recipe, Topology, Tree, TunableExecutor
-from dist_common.proof import PythonDraws
+from dist_common.proof.randomness import PythonDraws
 from dist_common.training import first_array, signature
 
 from . import _keras, _lanes, _lowerings, _recipes

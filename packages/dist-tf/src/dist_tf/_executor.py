@@ -11,7 +11,7 @@ from typing import Any, final
 import numpy as np
 import tensorflow as tf
 from dist_common import Block, Mode, Model, Part, Recipe, Topology, Tree, TunableExecutor
-from dist_common.proof import PythonDraws
+from dist_common.proof.randomness import PythonDraws
 from dist_common.training import (
     arrays_in,
     map_arrays,

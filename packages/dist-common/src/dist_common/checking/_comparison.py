@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from ..proof import OUTPUT_TOLERANCE, UPDATE_TOLERANCE, differs, scales, size
+from ..proof.tolerance import OUTPUT_TOLERANCE, UPDATE_TOLERANCE, differs, scales, size
 from ._findings import Array, Findings, Trial
 
 _LATER_STEP_TOLERANCE = 1e-2

@@ -8,7 +8,9 @@ import numpy as np
 
 from .._contract import Executor, Mode, Model, Tree
 from .._runtime import Runtime
-from ..proof import held_still, jiggled, rounding_of, sample
+from ..proof.layers import rounding_of
+from ..proof.randomness import held_still
+from ..proof.tolerance import jiggled, sample
 from ..training import (
     arrays_in,
     first_array,

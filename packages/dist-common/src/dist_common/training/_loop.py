@@ -69,7 +69,8 @@ def fit(
             validation_split=validation_split,
             validation_data="given" if validation_data is not None else None,
             shuffle=shuffle,
-            class_weight=class_weight,
+            # Otherwise the chief's go with its data, from which they are often computed.
+            class_weight=class_weight if is_marked((x, y, sample_weight)) else None,
             initial_epoch=initial_epoch,
             steps_per_epoch=steps_per_epoch,
             validation_steps=validation_steps,

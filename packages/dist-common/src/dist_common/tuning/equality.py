@@ -7,12 +7,12 @@ import keras
 import numpy as np
 
 from .._contract import Model, Tree, TunableExecutor
-from ..proof._tolerance import (
+from ..proof.layers import rounding_of
+from ..proof.tolerance import (
     OUTPUT_TOLERANCE,
     UPDATE_TOLERANCE,
     differs,
     jiggled,
-    rounding_of,
     sample,
     scales,
     size,

@@ -11,7 +11,8 @@ from typing import Any, final
 import numpy as np
 import tensorflow as tf
 from dist_common import Tree
-from dist_common.proof import OUTPUT_TOLERANCE, differs, held_still, sample, scales, size
+from dist_common.proof.randomness import held_still
+from dist_common.proof.tolerance import OUTPUT_TOLERANCE, differs, sample, scales, size
 from dist_common.training import is_out_of_memory, map_arrays, row_count
 
 from .. import _graphs, _keras

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, final
 import keras
 import tensorflow as tf
 from dist_common import Mode, Model, Tree, logger, verdicts
-from dist_common.proof import PythonDraws, is_row_wise, keeps_whole_batch, rounding_of
+from dist_common.proof.layers import is_row_wise, keeps_whole_batch, rounding_of
+from dist_common.proof.randomness import PythonDraws
 from dist_common.training import agree_on_values, arrays_in, layers_of, map_arrays, row_count
 
 from .. import _graphs, _keras

@@ -11,7 +11,7 @@ from typing import Any, final
 import keras
 import numpy as np
 import tensorflow as tf
-from dist_common.proof import is_row_wise, keeps_whole_batch
+from dist_common.proof.layers import is_row_wise, keeps_whole_batch
 
 from .. import _graphs, _keras
 from .._tracing import OneDevice, Stock

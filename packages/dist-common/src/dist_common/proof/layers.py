@@ -1,4 +1,4 @@
-"""Which of Keras's own parts treat each row by itself, and so need no comparison."""
+"""What a layer's kind and settings say ahead of a comparison, or in place of one."""
 
 import functools
 import types
@@ -25,6 +25,13 @@ _OTHERS = {
     *("Add", "Multiply", "Negative", "Subtract", "TrueDivide"),
 }
 _AXES = ("axis", "axes", "_attention_axes")
+_ROUNDING = {"float32": 2e-7, "float16": 1e-3, "bfloat16": 8e-3}
+
+
+def rounding_of(layer: Any) -> float:
+    """The relative error of the coarsest type that it computes in."""
+    own = _ROUNDING.get(layer.compute_dtype, _ROUNDING["float32"])
+    return max([own, *map(rounding_of, inner_layers(layer))])
 
 
 def keeps_whole_batch(operation: Any) -> str | None:
@@ -41,7 +48,10 @@ def keeps_whole_batch(operation: Any) -> str | None:
 
 
 def is_row_wise(operation: Any) -> bool:
-    """For inputs with at least two axes, and apart from `BatchNormalization`'s statistics."""
+    """Whether it is Keras's own, and treats each row of inputs with two axes or more by itself.
+
+    `BatchNormalization` counts, since its statistics are summed over replicas.
+    """
     kind, settings = type(operation), vars(operation)
     if not kind.__module__.startswith("keras.") or kind is keras.layers.Lambda:
         return False

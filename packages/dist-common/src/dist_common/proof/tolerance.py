@@ -5,9 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from .._contract import Model
-from ._keras import inner_layers
-
 Array = Any
 
 OUTPUT_TOLERANCE = 1e-4
@@ -16,7 +13,6 @@ UPDATE_TOLERANCE = 0.05
 # How many times the difference that a rounding error in the weights was seen to cause is allowed.
 _NOISE_FACTOR = 10
 _SAMPLE = 1 << 16
-_ROUNDING = {"float32": 2e-7, "float16": 1e-3, "bfloat16": 8e-3}
 
 
 def size(values: Array) -> float:
@@ -41,12 +37,6 @@ def sample(value: Array) -> Array:
     flat = np.asarray(value).reshape(-1)
     # An odd stride does not keep to a few columns.
     return flat[:: flat.size // _SAMPLE | 1].astype(np.float64)
-
-
-def rounding_of(layer: Model) -> float:
-    """The relative error of the coarsest type that it computes in."""
-    own = _ROUNDING.get(layer.compute_dtype, _ROUNDING["float32"])
-    return max([own, *map(rounding_of, inner_layers(layer))])
 
 
 def jiggled(value: Array, rounding: float) -> Array:
