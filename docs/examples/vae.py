@@ -25,7 +25,7 @@ class Vae(keras.Model):
         self.built = True
 
     def call(self, images):
-        """Each image's loss. Keras's mean of them is right on any number of devices."""
+        """Each image's loss."""
         mean, log_variance = ops.split(self.encoder(images), 2, axis=-1)
         noise = keras.random.normal(ops.shape(mean), seed=self.seeds)
         logits = self.decoder(mean + ops.exp(log_variance / 2) * noise)
