@@ -35,7 +35,7 @@ def test_many_threads_predict_with_models_that_share_layers(recipe, scope, force
 @pytest.mark.parametrize("workers", [1, 2])
 def test_input_may_call_a_part_of_the_model_that_it_trains(workers, scope):
     class Taught(keras.utils.PyDataset):
-        def __init__(self, teacher):
+        def __init__(self, teacher, workers=1):
             super().__init__(workers=workers)
             self.teacher = teacher
 
@@ -56,7 +56,7 @@ def test_input_may_call_a_part_of_the_model_that_it_trains(workers, scope):
     expected = fit(student, Taught(lambda x: np.asarray(twin(x))), batch_size=None)
     with scope():
         teacher, student = seeded(models)
-    taught = Taught(lambda x: teacher.predict(x, verbose=0))
+    taught = Taught(lambda x: teacher.predict(x, verbose=0), workers)
     assert_close(fit(student, taught, batch_size=None), expected)
 
 

@@ -59,6 +59,9 @@ class Pauses(ABC):
     def caught_up(self, first_batch: Tree) -> None:
         """Those steps' batches have been passed over."""
 
+    def before_first_step(self, batch: Tree) -> None:  # noqa: B027
+        """This runner is about to trace its step for the feed, whose first batch this is."""
+
     @abstractmethod
     def wanted(self) -> bool:
         """If so on any rank, all pause after the same step."""
@@ -285,7 +288,7 @@ class Runner:
                 more = min(more, (steps - group[0] - 1) // group_size)
             round_ = Round(itertools.chain([group], itertools.islice(groups, more)))
             self._profile.before_round()
-            if results := self._dispatch(feed, iter(round_), watched):
+            if results := self._dispatch(feed, iter(round_), watched, pauses):
                 self._profile.after_round(round_.executions * group_size, self._topology.wait)
                 if waiting:
                     report(*waiting)
@@ -312,7 +315,9 @@ class Runner:
         if waiting:
             report(*waiting)
 
-    def _dispatch(self, feed: Feed, items: Iterator[Any], watched: bool) -> "_Results":
+    def _dispatch(
+        self, feed: Feed, items: Iterator[Any], watched: bool, pauses: Pauses | None
+    ) -> "_Results":
         results, choice, clock = _Results(watched), self._progress[feed].choice, meter()
         clock.charge("running")
         if choice is None:
@@ -320,7 +325,10 @@ class Runner:
             clock.charge("input")
             if not first:
                 return results
-            choice = self._choose(feed, feed.batch(first[0]), watched)
+            sample = feed.batch(first[0])
+            if pauses:
+                pauses.before_first_step(sample)
+            choice = self._choose(feed, sample, watched)
             items = itertools.chain(first, items)
         executor = self.executor
         unusual = dataclasses.replace(executor.stock_recipe(), rewrites=choice.recipe.rewrites)
