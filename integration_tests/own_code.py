@@ -297,8 +297,9 @@ def table_used_inside_and_outside_a_layer():
             self.table = layers.Embedding(12, 4)
 
         def call(self, x):
+            means = ops.mean(self.table(x), axis=1)
             anchors = ops.take(self.table.embeddings, [1, 2, 2], axis=0)
-            return 30 * ops.matmul(ops.mean(self.table(x), axis=1), ops.transpose(anchors))
+            return 30 * ops.matmul(means, ops.transpose(anchors))
 
     model = compiled(Tied(), keras.optimizers.Adagrad(0.1), "mse")
     return fit(model, tokens(30)[0], table(30, 3)[0])

@@ -233,7 +233,7 @@ def test_batch_norm_inside_a_cond_falls_back_to_whole_batches(scope, caplog):
             return tf.cond(tf.reduce_max(x) < 9, lambda: self.norm(x, training=training), lambda: x)
 
     assert_same_as_stock(lambda: fit(compiled(network(Gated()))), scope)
-    assert "Every device computes the whole batch" in caplog.text
+    assert "on the whole batch: gated" in caplog.text
 
 
 @pytest.mark.one_topology

@@ -35,12 +35,12 @@ def test_many_threads_predict_with_models_that_share_layers(recipe, scope, force
 @pytest.mark.parametrize("workers", [1, 2])
 def test_input_may_call_a_part_of_the_model_that_it_trains(workers, scope):
     class Taught(keras.utils.PyDataset):
-        def __init__(self, teacher, workers=1):
+        def __init__(self, teacher):
             super().__init__(workers=workers)
             self.teacher = teacher
 
         def __len__(self):
-            return 12
+            return 8  # Keras's order depends on timing unless all fit in the workers' queue.
 
         def __getitem__(self, index):
             x = X[8 * index : 8 * index + 8]
@@ -56,7 +56,7 @@ def test_input_may_call_a_part_of_the_model_that_it_trains(workers, scope):
     expected = fit(student, Taught(lambda x: np.asarray(twin(x))), batch_size=None)
     with scope():
         teacher, student = seeded(models)
-    taught = Taught(lambda x: teacher.predict(x, verbose=0), workers)
+    taught = Taught(lambda x: teacher.predict(x, verbose=0))
     assert_close(fit(student, taught, batch_size=None), expected)
 
 

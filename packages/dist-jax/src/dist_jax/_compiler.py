@@ -14,6 +14,8 @@ from jax.experimental.compilation_cache import compilation_cache
 _MAX_BYTES = 1 << 30
 _MIN_COMPILE_SECONDS = 0.03
 _CALLBACK_SETTINGS = re.compile(r"(custom_call @\w*(?:callback|Inspect|CustomSPMD)\w*\(.*?\)).*")
+# They quote the logs' keys, and so the automatic names of metrics.
+_RESULT_NAMES = re.compile(r'jax\.result_info = "[^"]*"')
 
 
 @functools.cache
@@ -32,7 +34,7 @@ def enable_compile_cache() -> None:
 def digest(traced: Any) -> str:
     """Of a program with its constants. Calls back into Python hold this process's addresses."""
     text = _CALLBACK_SETTINGS.sub(r"\1", traced.lower().as_text())
-    return hashlib.sha256(text.encode()).hexdigest()
+    return hashlib.sha256(_RESULT_NAMES.sub("", text).encode()).hexdigest()
 
 
 class _Compilations:

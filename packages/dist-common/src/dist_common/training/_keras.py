@@ -292,12 +292,6 @@ class Epochs(EpochIterator):
     def _get_iterator(self) -> Iterable[Any]:
         return self.open()
 
-    def reset(self) -> None:
-        super().reset()
-        # Keras keeps what the workers had read ahead, however much, and trains on it once more.
-        if (enqueuer := getattr(self.data_adapter, "enqueuer", None)) and self._num_batches:
-            enqueuer.ready_queue.queue.clear()
-
     def set_length(self, batches: int | None) -> None:
         """Overrides the adapter's own count."""
         self.data_adapter = _WithLength(self.data_adapter, batches)

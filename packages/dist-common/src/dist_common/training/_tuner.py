@@ -127,14 +127,15 @@ class Tuner:
         recipe, until = self._chosen.get(question, (candidates[0], 0))
         if self._steps_asked < until:
             return recipe
+        verdict = self._verdict(feed, sample, candidates, capacity)
         # Another compiler or a rewrite traces the model again, where stock Keras would not.
         traced = {(r.xla, r.rewrites) for r in (recipe, candidates[0])}
         kept = [r for r in candidates if (r.xla, r.rewrites) in traced]
-        if kept != candidates and self._on_any_rank(self._executor.has_outdated_trace(sample)):
-            candidates = kept
-        verdict = _STOCK_WINS
-        if len(candidates) > 1:
-            verdict = self._verdict(feed, sample, candidates, capacity)
+        is_new = candidates[verdict.winner] not in kept
+        if is_new and self._on_any_rank(self._executor.has_outdated_trace(sample)):
+            candidates, verdict = kept, _STOCK_WINS
+            if len(kept) > 1:
+                verdict = self._verdict(feed, sample, kept, capacity)
         recipe = candidates[verdict.winner]
         if verdict.winner and self._runtime.is_chief:
             logger.info("%s: %s (measured %.1fx as fast).", self._label, recipe, verdict.speedup)
