@@ -26,13 +26,17 @@ def _has_adapted_bins(layer: Any) -> bool:
     return isinstance(layer, keras.layers.Discretization) and layer.num_bins is not None
 
 
+def _has_table(layer: Any) -> bool:
+    return isinstance(layer, _LOOKUPS) or _has_adapted_bins(layer)
+
+
+def table_of(layer: Any) -> dict[str, Any] | None:
+    return _table_of(layer) if _has_table(layer) else None
+
+
 def agree_on_tables(model: Model, topology: Topology) -> bool:
     """Gives every rank the chief's vocabularies and bins. Says whether any differed."""
-    layers = [
-        layer
-        for layer in _keras.layers_of(model)
-        if isinstance(layer, _LOOKUPS) or _has_adapted_bins(layer)
-    ]
+    layers = list(filter(_has_table, _keras.layers_of(model)))
     group, tables = topology.group, list(map(_table_of, layers))
     own = [hashlib.sha256(repr(table).encode()).digest() for table in tables]
     found = group.gather(own, "the check of vocabularies")

@@ -62,14 +62,14 @@ def settings_of_model(model: Model, mode: Mode) -> Settings:
     """Only what bears on this mode's step."""
     layers = _keras.layers_of(model)
     parts: list[tuple[str, str, Any]] = [
-        (f"layer {index}", f"layer {layer.name!r}", _of_layer(layer, mode))
+        (f"layer {index}", f"layer {layer.name!r}", layer_config(layer, mode))
         for index, layer in enumerate(layers)
     ]
     running = {"steps_per_execution": model.steps_per_execution, "run_eagerly": model.run_eagerly}
     objectives = {} if mode == "predict" else _keras.objectives_of(model)
     parts.append(("compile", "compile", running | objectives))
     for index, optimizer in enumerate(optimizers_of(model) if mode == "train" else ()):
-        config = {"class": type(optimizer).__name__, **_config_of(optimizer)}
+        config = {"class": type(optimizer).__name__, **config_of(optimizer)}
         parts.append((f"optimizer {index}", "the optimizer", config))
     return {
         f"{key} {path}": (f"{path} of {label}", value)
@@ -78,12 +78,12 @@ def settings_of_model(model: Model, mode: Mode) -> Settings:
     }
 
 
-def _of_layer(layer: Any, mode: Mode) -> dict[str, Any]:
+def layer_config(layer: Any, mode: Mode) -> dict[str, Any]:
     # A graph's config repeats its layers', and names each of them.
     is_graph = isinstance(layer, keras.Sequential | keras.Function)
     # An input's batch size is that of whichever call built the model.
     left_out = {"trainable", "batch_shape", *adapted_keys(layer)}
-    config = {} if is_graph else _config_of(layer)
+    config = {} if is_graph else config_of(layer)
     weights = _keras.own_weights(layer)
     found = {
         "class": type(layer).__name__,
@@ -95,7 +95,7 @@ def _of_layer(layer: Any, mode: Mode) -> dict[str, Any]:
     return found
 
 
-def _config_of(part: Any) -> Mapping[str, Any]:
+def config_of(part: Any) -> Mapping[str, Any]:
     try:
         with warnings.catch_warnings(action="ignore"):  # They are about saving.
             return dict(part.get_config())
@@ -122,7 +122,7 @@ def _leaves(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, str]]:
             yield from inside(index, part)
     elif hasattr(value, "get_config") and not isinstance(value, type):
         yield from inside("class", type(value).__name__)
-        yield from _leaves(_config_of(value), path, depth + 1)
+        yield from _leaves(config_of(value), path, depth + 1)
     else:
         yield path, _in_words(value)
 

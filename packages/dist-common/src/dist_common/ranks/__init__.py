@@ -7,7 +7,7 @@ from ._identity import JOB_ID, Identity, job_id
 from ._offers import Offers
 from ._script_end import let_excepthook_run, note_failing_exit, watch_script
 from ._secret import TOKEN, find_secret
-from ._seeding import take_unless_seeded
+from ._seeding import is_numpy_seeded, is_seeded, take_unless_seeded
 
 __all__ = [
     "JOB_ID",
@@ -19,6 +19,8 @@ __all__ = [
     "encode",
     "find_secret",
     "handshake",
+    "is_numpy_seeded",
+    "is_seeded",
     "job_id",
     "let_excepthook_run",
     "note_failing_exit",

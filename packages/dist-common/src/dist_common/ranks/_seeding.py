@@ -30,6 +30,14 @@ def is_seeded(state: tuple[Any, ...]) -> bool:
     return bool(ends_as_before.any())
 
 
+def is_numpy_seeded(latest: Words) -> bool:
+    """`np.random.seed` derives each word from the one before it."""
+    states = _states_up_to(latest)
+    before = states[:, 2:6]
+    derived = (before ^ before >> 30) * np.uint32(1812433253) + np.arange(3, 7, dtype=np.uint32)
+    return bool((derived == states[:, 3:7]).all(axis=1).any())
+
+
 def _states_up_to(latest: Words) -> Words:
     words = np.empty(_STATES * _WORDS, np.uint32)
     words[-_WORDS:] = latest

@@ -79,6 +79,9 @@ class ArrayFeed(BlockFeed):
             return _CPU_RESIDENT_BYTES / self._topology.layout.num_devices
         return self._topology.free_bytes() * _ACCELERATOR_RESIDENT_SHARE
 
+    def table(self) -> Tree:
+        return self._table
+
     def refresh(self) -> None:
         if not self._topology.snapshots_arrays:
             table = _keras.dense_arrays(self.epochs.data_adapter)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, final
 
 from .._contract import Block, Tree
+from ..keras_api import parts
 from . import _keras
 
 # What is assumed of a stream that does not know its length.
@@ -61,19 +62,27 @@ class Feed(ABC):
             first = self.batch(item) if first is None else first
         return first
 
-    def replay_epoch(self) -> Tree:
+    def replay_epoch(self, whole: bool = False) -> Tree:
         """Leaves the input as one epoch of training would, reading as little as that allows."""
         epochs = self.epochs
         groups = epochs.groups()
         # Where the next epoch starts the input over, it is enough to have opened it.
         starts_over = not epochs.steps_per_epoch and epochs.num_batches is not None
-        read = Round(itertools.islice(groups, 1) if starts_over else groups)
+        left_over = parts.left_by_workers(epochs.data_adapter)
+        is_partial = starts_over and not whole and not left_over
+        read = Round(itertools.islice(groups, 1) if is_partial else groups)
         first = self.skip(read)
         if read.ran_out or (epochs.data_adapter.num_batches is None and starts_over):
             epochs.ran_out()
         else:
             collections.deque(groups, maxlen=0)
+        if is_partial and left_over is not None:
+            left_over.clear()  # Training would have used these up.
         return first
+
+    def table(self) -> Tree | None:
+        """All rows, if they are dense arrays."""
+        return None
 
     def refresh(self) -> None:  # noqa: B027
         """Picks up what a callback may have changed in place."""

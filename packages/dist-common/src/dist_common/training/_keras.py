@@ -6,6 +6,7 @@ integration_tests/test_keras_contract.py reads this file and names what a Keras 
 import contextlib
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -288,9 +289,29 @@ class Epochs(EpochIterator):
         # Under a distribution, adapters would split the data; here every batch is global.
         with _without_distribution():
             super().__init__(**arguments)
+        #: Each pass goes through it.
+        self.watch: Callable[[Iterator[Any]], Iterator[Any]] = iter
+        self._begun: Iterator[tuple[int, int, Iterator[Any]]] | None = None
 
     def _get_iterator(self) -> Iterable[Any]:
-        return self.open()
+        return self.watch(iter(self.open()))
+
+    def at_boundaries(self, listener: Callable[[], None]) -> None:
+        """Calls back before the input hears of each start and end of an epoch."""
+        for name in ("on_epoch_begin", "on_epoch_end"):
+            hook(self.data_adapter, name, lambda stock: (listener(), stock()))
+
+    def read_ahead(self, count: int, keep: Callable[[Any], Any]) -> list[Any]:
+        """Begins the next epoch now. It still gets the batches that are returned here."""
+        groups = self.groups()
+        first, last, source = next(groups)
+        held = list(map(keep, itertools.islice(source, min(count, self.num_batches or count))))
+        resumed = itertools.chain(held.copy(), source)
+        if self._current_iterator is source:
+            self._current_iterator = resumed
+        later = ((a, b, resumed if each is source else each) for a, b, each in groups)
+        self._begun = itertools.chain([(first, last, resumed)], later)
+        return held
 
     def set_length(self, batches: int | None) -> None:
         """Overrides the adapter's own count."""
@@ -304,7 +325,7 @@ class Epochs(EpochIterator):
 
     def groups(self) -> Iterator[tuple[int, int, Iterator[Any]]]:
         """Per execution: its first step, its last step, and the iterator to read from."""
-        groups: Iterator[tuple[int, int, Iterator[Any]]] = self._enumerate_iterator()
+        groups, self._begun = self._begun or self._enumerate_iterator(), None
         return groups
 
     def ran_out(self) -> None:

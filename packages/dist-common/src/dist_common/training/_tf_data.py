@@ -16,6 +16,7 @@ from .._contract import Tree
 # The pipeline itself is torn down first, and that is worth a wait: it may hold a cache's lock.
 _PATIENCE_SECONDS = 0.005
 _PATIENCE_SHARE = 0.01
+_CLOSING = "keras-dist-close"
 
 
 @final
@@ -37,7 +38,14 @@ class _Pass(Iterator[Tree]):
         return next(self._held[0])
 
 
+def wait_until_closed() -> None:
+    """Afterwards, no abandoned pass still reads ahead."""
+    for thread in threading.enumerate():
+        if thread.name == _CLOSING:
+            thread.join()
+
+
 def _let_go(held: list[Iterator[Tree]], opened_at: float) -> None:
-    closing = threading.Thread(target=held.clear, name="keras-dist-close", daemon=True)
+    closing = threading.Thread(target=held.clear, name=_CLOSING, daemon=True)
     closing.start()
     closing.join(_PATIENCE_SECONDS + _PATIENCE_SHARE * (time.monotonic() - opened_at))

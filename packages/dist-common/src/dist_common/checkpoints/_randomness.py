@@ -1,0 +1,97 @@
+"""Python's and NumPy's random generators: their states, and whether the script seeded them."""
+
+import contextlib
+import functools
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..keras_api import parts
+from ..ranks import is_numpy_seeded, is_seeded
+from ._digests import of_array
+
+GLOBAL = {"random": random, "np.random": np.random}
+Words = tuple[int, ...]
+
+
+def state_of(generator: Any) -> Any:
+    """As plain data."""
+    if hasattr(generator, "getstate"):
+        version, words, spare = generator.getstate()
+        return version, np.array(words, np.uint32), spare
+    if hasattr(generator, "get_state"):
+        return generator.get_state(legacy=False)
+    return generator.bit_generator.state
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if hasattr(generator, "setstate"):
+        generator.setstate((state[0], tuple(state[1].tolist()), state[2]))
+    elif hasattr(generator, "set_state"):
+        generator.set_state(state)
+    else:
+        generator.bit_generator.state = state
+
+
+@contextlib.contextmanager
+def kept(seed: int | None = None) -> Iterator[None]:
+    """What is drawn inside leaves no trace, in Keras's global generator either."""
+    states = [(generator, state_of(generator)) for generator in GLOBAL.values()]
+    keras_generator = parts.global_seed_generator()
+    parts.set_global_seed_generator(None)
+    if seed is not None:
+        random.seed(seed)
+        np.random.seed(seed)
+    try:
+        yield
+    finally:
+        parts.set_global_seed_generator(keras_generator)
+        for generator, state in states:
+            set_state(generator, state)
+
+
+def digest_of(value: Any) -> str:
+    """Of plain data, such as a state."""
+    if isinstance(value, dict):
+        value = list(value.items())
+    if isinstance(value, list | tuple):
+        return repr([*map(digest_of, value)])
+    return of_array(value) if hasattr(value, "__array__") else repr(value)
+
+
+def python_words() -> Words | None:
+    """What `was_seeded` needs, which is slow. None where Keras already knows of a seed."""
+    return None if parts.script_seed() is not None else _shared(random.getstate()[1][:-1])
+
+
+@functools.lru_cache(4)
+def _shared(words: Words) -> Words:
+    return words
+
+
+@functools.lru_cache(64)
+def was_seeded(words: Words | None) -> bool:
+    return words is None or is_seeded((None, words))
+
+
+def is_script_seeded() -> bool:
+    """Whether both of the global generators follow from a seed of the script's."""
+    words = python_words()
+    return words is None or (was_seeded(words) and _is_numpy_seeded(np.random))
+
+
+def is_unseeded(generator: Any) -> bool:
+    """Of a generator object that the script has made."""
+    if isinstance(generator, random.Random):
+        return not was_seeded(generator.getstate()[1][:-1])
+    if isinstance(generator, np.random.RandomState):
+        return not _is_numpy_seeded(generator)
+    entropy = getattr(generator.bit_generator.seed_seq, "entropy", 0)
+    return isinstance(entropy, int) and entropy >= 1 << 64  # The system gives 128 bits.
+
+
+def _is_numpy_seeded(generator: Any) -> bool:
+    state = generator.get_state(legacy=False)
+    return state["bit_generator"] != "MT19937" or is_numpy_seeded(state["state"]["key"])

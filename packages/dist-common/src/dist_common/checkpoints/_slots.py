@@ -1,0 +1,66 @@
+"""Saves the plain Python values that have changed since a fit began, and puts them back."""
+
+import collections
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ._randomness import digest_of
+from ._reach import Slot, is_clock
+from .storage import encode
+
+_COLLECTIONS = list, set, collections.deque
+
+
+def plain(value: Any) -> tuple[bool, Any]:
+    """Whether a checkpoint can hold it, and in what form."""
+    value = list(value) if isinstance(value, _COLLECTIONS) else value
+    try:
+        encode(value, arrays := [])
+    except TypeError:
+        return False, None
+    # Variables are saved as such, and must stay what they are.
+    return not (arrays and _holds_variable(value)), value
+
+
+def _holds_variable(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return any(map(_holds_variable, value.values() if isinstance(value, dict) else value))
+    return hasattr(value, "assign_add")
+
+
+def marks_of(slots: Mapping[str, Slot]) -> dict[str, Any]:
+    """By which to tell later what has changed."""
+    values = {name: slot.get() for name, slot in slots.items()}
+    return {name: digest_of(f[1]) if (f := plain(v))[0] else Slot(v, "") for name, v in values.items()}
+
+
+def changed(slots: Mapping[str, Slot], marks: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The new values, and the names of those that cannot be saved."""
+    values, lost = {}, []
+    for name, slot in slots.items():
+        value, mark = slot.get(), marks.get(name)
+        is_plain, stored = plain(value)
+        if is_plain and digest_of(stored) != mark and not is_clock(value):
+            values[name] = copy.deepcopy(stored)
+        elif not is_plain and not (isinstance(mark, Slot) and mark.owner is value):
+            lost.append(name)
+    return values, lost
+
+
+def put_back(slot: Slot, value: Any) -> None:
+    """In place where possible, since the script may hold the same object."""
+    held = slot.get()
+    value = copy.deepcopy(value)
+    if isinstance(held, np.ndarray) and held.flags.writeable and held.shape == np.shape(value):
+        held[...] = value
+    elif isinstance(held, _COLLECTIONS) and isinstance(value, list):
+        held.clear()
+        held.update(value) if isinstance(held, set) else held.extend(value)
+    elif isinstance(held, dict) and isinstance(value, dict):
+        held.clear()
+        held.update(value)
+    else:
+        slot.set(value)

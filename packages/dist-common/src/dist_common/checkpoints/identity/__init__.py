@@ -1,0 +1,8 @@
+"""What makes a `fit` call the same work as one in an earlier run."""
+
+from ._comparison import differences, is_reproducible
+from ._configuration import describe
+from ._identity import Identity
+from ._start import note_initializers
+
+__all__ = ["Identity", "describe", "differences", "is_reproducible", "note_initializers"]

@@ -1,0 +1,65 @@
+"""How two identities differ, in words. What one of them does not know yet is not compared."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ._behaviour import behave_alike
+from ._start import UNSEEDED
+
+Facts = Mapping[str, Any]
+
+
+def differences(then: Facts, now: Facts, is_final: bool) -> Iterator[str]:
+    """Until `is_final`, `now` may still lack what takes a first batch."""
+    for name, value in now["settings"].items():
+        if then["settings"].get(name, value) != value:
+            yield f"{name} was {then['settings'][name]} and is {value}"
+    if set(then["inputs"]) != set(now["inputs"]):
+        yield "only one of them has validation data"
+    for name in (name for name in now["inputs"] if name in then["inputs"]):
+        yield from _of_input(name, then["inputs"][name], now["inputs"][name])
+    if then["steering"] != now["steering"]:
+        yield "a schedule or callback of yours that changes the training has changed"
+    if then["numbers"] != now["numbers"]:
+        yield "a number or array that your own layers, losses or steps use has changed"
+    elif is_final:
+        alike = behave_alike(then.get("behaviour"), now.get("behaviour"))
+        if alike is False or (alike is None and then["code"] != now["code"]):
+            yield "your own layers, losses or steps compute something else"
+    if "start" in now:
+        yield from _of_start(then.get("start", {}), now["start"])
+
+
+def _of_input(name: str, then: list[Facts], now: list[Facts]) -> Iterator[str]:
+    if len(then) != len(now):
+        yield f"the {name} came in {len(then)} per_process parts and comes in {len(now)}"
+        return
+    for before, after in zip(then, now, strict=True):
+        pairs = list(zip(before.get("first", []), after.get("first", []), strict=False))
+        repeats = not (before.get("is_random") and after.get("is_random"))
+        if before["size"] != after["size"]:
+            yield f"the {name} had {before['size']} and has {after['size']}"
+        elif before["content"] != after["content"]:
+            yield f"the {name} has other content"
+        elif pairs and all(one == other for one, other in pairs):
+            continue
+        elif pairs and repeats:
+            yield f"the {name} begins with other batches"
+        elif before.get("code") != after.get("code") and (pairs or not repeats):
+            yield f"the code that makes the {name} has changed"
+
+
+def _of_start(then: Mapping[str, str], now: Mapping[str, str]) -> Iterator[str]:
+    for name in {**then, **now}:
+        before, after = then.get(name, "nothing"), now.get(name, "nothing")
+        if before != after:
+            yield f"{name} started from {before} and starts from {after}"
+            return
+
+
+def is_reproducible(facts: Facts) -> bool:
+    """Whether doing the same work again gives the same result."""
+    parts = (part for found in facts["inputs"].values() for part in found)
+    return not any(part.get("is_random") for part in parts) and not any(
+        origin.endswith(UNSEEDED) for origin in facts.get("start", {}).values()
+    )

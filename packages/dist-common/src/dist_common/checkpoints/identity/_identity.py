@@ -1,0 +1,126 @@
+"""Gathers a fit's identity: most of it before the callbacks begin, the rest with a first batch."""
+
+import contextlib
+import weakref
+from typing import Any, final
+
+import keras
+
+from ..._contract import Part, Tree
+from ...training import _keras
+from ...training._bound import Bound
+from ...training._feed import Feed
+from ...training._trees import map_arrays, signature
+from .. import _digests
+from .._callbacks import Callbacks
+from .._reach import Reach
+from .._source import Source
+from .._variables import Variables
+from . import _configuration, _input, _own_code
+from ._behaviour import Behaviour, behaviour_of
+from ._start import origins
+
+#: A loop of fits takes the step once for as long as its program lasts.
+_behaviours: weakref.WeakKeyDictionary[Any, dict[Any, Behaviour | None]]
+_behaviours = weakref.WeakKeyDictionary()
+
+
+@final
+class Identity:
+    """Every rank makes every call, since reading a variable may take them all."""
+
+    def __init__(
+        self,
+        bound: Bound,
+        variables: Variables,
+        callbacks: Callbacks,
+        arguments: dict[str, Any],
+    ) -> None:
+        self._bound, self._variables, self._callbacks = bound, variables, callbacks
+        model, reach = bound.model, variables.reach
+        settings = {"backend": keras.backend.backend()} | _configuration.describe("fit", arguments)
+        settings |= _configuration.of_layers(model) | _configuration.of_compile(model)
+        for name, part in (variables.optimizers() | variables.outside_layers()).items():
+            settings |= _configuration.of_part(part, name)
+        settings |= _configuration.of_callbacks(callbacks.all)
+        steering = [*callbacks.steering.values(), Reach(self._schedules())]
+        self._has_own_code = bool(reach.code)
+        #: As it is stored.
+        self.facts: dict[str, Any] = {
+            "settings": settings,
+            "numbers": _digests.short(_own_code.numbers_of(reach), _own_code.constants_of(reach)),
+            "code": _own_code.text_of(reach) if reach.code else None,
+            "steering": _digests.short([_own_code.text_of(found) for found in steering]),
+            "inputs": {},
+        }
+        self._is_complete = False
+        if all(layer.built for layer in _keras.layers_of(model)):
+            self._note_start()
+
+    def _schedules(self) -> dict[str, Any]:
+        """One step shows a single point of a learning rate's schedule."""
+        kind = keras.optimizers.schedules.LearningRateSchedule
+        return {n: part for n, part in self._variables.reach.parts.items() if isinstance(part, kind)}
+
+    def _note_start(self) -> None:
+        self.facts["start"] = origins(self._variables.at_start(), self._variables.holders())
+
+    def add_input(self, name: str, feed: Feed | None, source: Source, shuffles: bool) -> None:
+        if feed and source.is_arrays:
+            found = _input.of_arrays(feed, shuffles)
+        else:
+            found = _input.of_stream(source)
+            found["size"] = f"{feed.epochs.data_adapter.num_batches} batches" if feed else None
+        self.facts["inputs"][name] = self._of_all_ranks(found, source)
+
+    def add_first_batches(self, name: str, source: Source) -> None:
+        for found, own in zip(
+            self.facts["inputs"][name], self._of_all_ranks(source.first, source), strict=True
+        ):
+            found["first"] = max(found.get("first", []), list(own), key=len)
+
+    def _of_all_ranks(self, own: Any, source: Source) -> list[Any]:
+        group = self._bound.runtime.topology.group
+        return group.gather(own, "a checkpoint") if source.is_per_process else [own]
+
+    @property
+    def needs_batch(self) -> bool:
+        return not self._is_complete and ("start" not in self.facts or self._can_take_step)
+
+    @property
+    def _can_take_step(self) -> bool:
+        # A callback that changes the model has done so by the first step, but not on a rerun.
+        return self._has_own_code and not self._callbacks.changes_model
+
+    def complete(self, sample: Tree | Part) -> None:
+        """Builds the model, if its first step would."""
+        if not self.needs_batch:
+            return
+        self._is_complete = True
+        model, topology = self._bound.model, self._bound.runtime.topology
+        runner = self._bound.runner("train")
+        if isinstance(sample, Part):
+            sample = sample.batch
+            rows = [keras.ops.convert_to_numpy, lambda a: a.repeat(topology.group.size, axis=0)]
+            sample = map_arrays(rows[1], map_arrays(rows[0], sample))
+        with runner.turn, contextlib.ExitStack() as stack:
+            stack.callback(runner.executor.begin, lambda: sample)
+            # The step that trains must not be traced before the callbacks have had their say.
+            builder = topology.executor(model, "train")
+            builder = builder if self._callbacks.changes_model else runner.executor
+            builder.begin(lambda: sample)
+            builder.build(sample)
+            if "start" not in self.facts:
+                self._note_start()
+            if self._can_take_step:
+                self.facts["behaviour"] = self._behaviour(runner, sample)
+
+    def _behaviour(self, runner: Any, sample: Tree) -> Behaviour | None:
+        known = _behaviours.setdefault(runner, {})
+        key = signature(sample), self.facts["numbers"], self.facts["code"]
+        if key not in known:
+            variables = list(self._variables.of_step().values())
+            optimizers = list(self._variables.optimizers().values())
+            topology = self._bound.runtime.topology
+            known[key] = behaviour_of(self._bound.model, topology, sample, variables, optimizers)
+        return known[key]

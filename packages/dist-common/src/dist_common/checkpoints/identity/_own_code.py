@@ -1,0 +1,34 @@
+"""The user's own code, told by its numbers and by the operations that it names."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from .. import _digests
+from .._reach import Reach
+from ._configuration import rounded
+
+
+def numbers_of(reach: Reach) -> str:
+    """A step on made-up input may never meet a threshold, so these have to agree as well."""
+    literals = {float(number) for code in reach.code for number in code.numbers}
+    return _digests.short(sorted(map(repr, literals)), sorted(map(repr, reach.numbers)))
+
+
+def constants_of(reach: Reach) -> str:
+    kept = (v for path, v in reach.data.items() if path.rpartition(".")[2] not in reach.changing)
+    return _digests.short(sorted(filter(None, map(_of_constant, kept))))
+
+
+def _of_constant(value: Any) -> str | None:
+    if not keras.ops.is_tensor(value) or isinstance(value, np.ndarray):
+        return _digests.of_collection(value)
+    # What a trace has left behind has no value.
+    has_value = hasattr(value, "numpy") or hasattr(type(value), "block_until_ready")
+    return rounded(value) if has_value and "Tracer" not in type(value).__name__ else None
+
+
+def text_of(reach: Reach) -> str:
+    """Comments, formatting and the names of variables make no difference."""
+    return _digests.short([code.words for code in reach.code], reach.numbers, reach.words)

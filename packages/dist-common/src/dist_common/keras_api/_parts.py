@@ -1,0 +1,118 @@
+"""The private names by which a checkpoint looks into a model and its input."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+from keras.src.backend.common import global_state
+from keras.src.random import seed_generator
+from keras.src.trainers.data_adapters.generator_data_adapter import GeneratorDataAdapter
+from keras.src.trainers.data_adapters.tf_dataset_adapter import TFDatasetAdapter
+from keras.src.trainers.trainer import BaseTrainer
+from keras.src.utils import rng_utils
+
+from .._contract import Model
+
+INITIALIZE = keras.Variable, "_initialize_with_initializer"
+#: Attributes of Keras's objects that hold arguments for a function of the user's.
+ARGUMENT_HOLDERS = "_fn_kwargs", "arguments"
+#: Callable attributes that Keras derives from others.
+DERIVED = "_compile_", "_functional", "train_function", "test_function", "predict_function"
+script_seed = rng_utils.get_random_seed
+
+
+def was_given_a_seed(part: Any) -> bool:
+    """Of an initializer or a seed generator. Otherwise its seed came from Python's `random`."""
+    found = vars(part)
+    return found.get("_init_seed", found.get("_initial_seed")) is not None
+
+
+def seed_generators_of(layer: Any) -> list[Any]:
+    return list(layer._seed_generators)
+
+
+def own_variables(layer: Any) -> list[Any]:
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def global_seed_generator() -> Any | None:
+    return global_state.get_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR)
+
+
+def set_global_seed_generator(generator: Any | None) -> None:
+    global_state.set_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR, generator)
+
+
+def compile_arguments(model: Model) -> dict[str, Any]:
+    return dict(model._compile_config.config)
+
+
+def recompile(model: Model, arguments: dict[str, Any]) -> None:
+    """Keras's own `compile`, whatever a subclass has made of it."""
+    BaseTrainer.compile(model, **arguments)
+
+
+def graph_of(model: Any) -> Iterator[tuple[Any, Any]]:
+    """A Functional model's calls in order, each with its arguments, and last its outputs.
+
+    A tensor appears as the place of the call that made it.
+    """
+    nodes = [n for _, level in sorted(model._nodes_by_depth.items(), reverse=True) for n in level]
+    places = {
+        id(tensor): f"call {number}.{index}"
+        for number, node in enumerate(nodes)
+        for index, tensor in enumerate(node.outputs)
+    }
+    places |= {id(tensor): f"input {index}" for index, tensor in enumerate(model.inputs)}
+
+    def placed(tree: Any) -> Any:
+        return keras.tree.map_structure(lambda leaf: places.get(id(leaf), leaf), tree)
+
+    for node in nodes:
+        yield node.operation, placed([list(node.arguments.args), node.arguments.kwargs])
+    yield None, placed(list(model.outputs))
+
+
+def peeked_batches(adapter: Any) -> list[Any] | None:
+    """What Keras has already read of a generator. None for other input."""
+    return adapter._first_batches if isinstance(adapter, GeneratorDataAdapter) else None
+
+
+def array_inputs(adapter: Any) -> Any:
+    return adapter._inputs
+
+
+def reads_ahead(adapter: Any) -> bool:
+    """Whether other threads may read the input before its batches are asked for."""
+    through_tf_data = isinstance(adapter, TFDatasetAdapter) or keras.backend.backend() != "jax"
+    return through_tf_data or getattr(adapter, "enqueuer", None) is not None
+
+
+def left_by_workers(adapter: Any) -> Any | None:
+    """The batches that a PyDataset's workers made for one epoch, and Keras gives to the next."""
+    enqueuer = getattr(adapter, "enqueuer", None)
+    return enqueuer and enqueuer.ready_queue.queue
+
+
+def is_tf_data(value: Any) -> bool:
+    return type(value).__module__.startswith("tensorflow.python.data.")
+
+
+def tf_data_parts(value: Any) -> dict[str, Any]:
+    """Of a stage, or of its wrapper of a function: the stages before it, tensors and functions."""
+    skipped = "_graph_attr", "_variant_tensor", "_seed", "_options", "_name", "_function"
+    return {
+        name: part
+        for name, part in getattr(value, "__dict__", {}).items()
+        if not name.startswith((*skipped, "_self_", "_num_parallel"))
+    }
+
+
+def tf_data_seeds(value: Any) -> list[int]:
+    """Of a stage that shuffles or a function that draws. Zero stands for none."""
+    fields = getattr(value, "__dict__", {})
+    if "_seed2" in fields:
+        return [int(fields["_seed"]) or int(fields["_seed2"])]
+    graph = getattr(fields.get("_function"), "graph", None)
+    settings = (op.node_def.attr for op in graph.get_operations()) if graph else ()
+    return [found["seed"].i or found["seed2"].i for found in settings if "seed2" in found]
