@@ -11,7 +11,8 @@ import dist_facade as dist
 import keras
 import numpy as np
 import pytest
-from dist_common.training import _checkpoint_store, _checkpoints
+from dist_common.checkpoints.storage import Store
+from dist_common.training import _checkpoints
 from keras import callbacks, layers
 
 from .harness import ON_TENSORFLOW, Trace, assert_close, compiled, fit, network, seeded, table
@@ -218,10 +219,10 @@ def test_sharded_state_is_saved_by_every_rank(scope, folder, monkeypatch, runtim
     train(1, "shared", shard=True)
     assert_close(train(2, "shared"), train(2, "whole"))
     # As if the other ranks were on hosts that do not have the folder.
-    monkeypatch.setattr(_checkpoint_store.CheckpointStore, "_is_shared", False)
+    monkeypatch.setattr(Store, "_is_shared", lambda self: False)
     train(1, "private", shard=True)
     assert_close(train(2, "private", shard=True), train(2, "whole"))
-    assert [path.parent.name for path in folder.glob("*/*.shards")] == ["shared"]
+    assert {path.parent.name for path in folder.glob("*/*.shards")} == {"shared"}
 
 
 @pytest.mark.backend("jax")
@@ -235,8 +236,7 @@ def test_shards_that_one_rank_cannot_read_make_all_fall_back(scope, folder, runt
     train(1, "run")
     train(2, "run")
     if runtime.is_chief:
-        files = max(folder.glob("run/*.shards")).glob("*/ocdbt.process_1/d/*")
-        max(files, key=lambda file: file.stat().st_size).unlink()
+        max(folder.glob("run/*.rank1.shards")).unlink()
     runtime.barrier()
     assert_close(train(3, "run"), train(3, "whole"), tolerance=0)
 

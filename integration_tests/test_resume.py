@@ -13,7 +13,7 @@ import keras
 import numpy as np
 import pytest
 from dist_common import Group
-from dist_common._checkpoint_files import FORMAT_VERSION, CheckpointFiles
+from dist_common.checkpoints.storage import Store
 from dist_common.training import _checkpoints
 from keras import callbacks, layers, optimizers
 
@@ -93,12 +93,12 @@ def test_stops_in_steps_and_validation_change_nothing(kind, run, tmp_path, force
 
 
 @pytest.mark.one_topology
-@pytest.mark.parametrize(("owner", "method"), [(Group, "gather"), (CheckpointFiles, "write")])
+@pytest.mark.parametrize(("owner", "method"), [(Group, "gather"), (Store, "_write")])
 def test_no_sigterm_is_lost_around_a_save(owner, method, run, monkeypatch):
     stock, pending = getattr(owner, method), [signal.SIGTERM]
 
     def signalled(self, *arguments):
-        if pending and (method == "write" or "a checkpoint" in arguments):
+        if pending and (method == "_write" or "a checkpoint" in arguments):
             signal.raise_signal(pending.pop())
         return stock(self, *arguments)
 
@@ -212,13 +212,13 @@ def test_damaged_shards_fall_back_to_the_checkpoint_before(damage, run, tmp_path
         assert_preempted(run, lambda: script(terminate("on_epoch_begin", 2)), shard=True)
     folders = sorted((tmp_path / "run").glob("*.shards"))
     assert len(folders) == 3
-    largest = max(filter(Path.is_file, folders[-1].rglob("*")), key=lambda f: f.stat().st_size)
+    largest = folders[-1]
     content = bytearray(largest.read_bytes())
     content[len(content) // 3] ^= 1
     largest.unlink() if damage == "a missing file" else largest.write_bytes(content)
     expected = run(script, tmp_path / "uninterrupted", shard=True)
     assert_close(run(script, shard=True)["weights"], expected["weights"], tolerance=0)
-    assert f"{folders[-1].stem} is damaged" in caplog.text
+    assert f"{Path(largest.stem).stem}.ckpt is damaged" in caplog.text
 
 
 @pytest.mark.one_topology
@@ -247,7 +247,7 @@ def sample_script(*extra):
     return fit(model, epochs=3, callbacks=[callbacks.EarlyStopping("loss", patience=5), *extra])
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", [1, 2])
 def test_a_checkpoint_of_each_format_still_resumes(version, run, tmp_path, caplog):
     shutil.copytree(SAMPLES / f"format-{version}" / keras.backend.backend(), tmp_path / "run")
     assert_close(run(sample_script), seeded(sample_script))

@@ -49,11 +49,12 @@ arm("start-up", 3)
 import dist_facade as dist
 import keras
 import numpy as np
-from dist_common.training import _checkpoint_store, _checkpoints
+from dist_common.checkpoints.storage import Store
+from dist_common.training import _checkpoints
 
 # Saving half of the time, the job meets most faults with a save under way.
 _checkpoints._SPACING = 1
-write_array, save = np.lib.format.write_array, _checkpoint_store.CheckpointStore.save
+write_array, save = np.lib.format.write_array, Store.save
 
 
 def write_slowly(*args, **kwargs):
@@ -64,13 +65,13 @@ def write_slowly(*args, **kwargs):
     write_array(*args, **kwargs)
 
 
-def save_shards(*args):
+def save_shards(*args, **kwargs):
     arm("save", 0.1)
-    save(*args)
+    save(*args, **kwargs)
 
 
 if dist.runtime().plan.layout.shard:
-    _checkpoint_store.CheckpointStore.save = save_shards
+    Store.save = save_shards
 else:
     np.lib.format.write_array = write_slowly
 

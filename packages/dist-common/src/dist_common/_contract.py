@@ -20,8 +20,8 @@ Model: TypeAlias = Any
 #: Arrays nested in tuples, lists and dicts, as Keras takes and returns them.
 Tree: TypeAlias = Any
 Rows: TypeAlias = NDArray[np.integer[Any]]
-#: A shape, a dtype's name and a checksum.
-StoredArray: TypeAlias = tuple[tuple[int, ...], str, int]
+#: A block of an array.
+Region: TypeAlias = tuple[slice, ...]
 
 
 @dataclass(frozen=True)
@@ -136,19 +136,15 @@ class TunableExecutor(Executor):
 
 
 class ShardStore(ABC):
-    """Keeps variables on disk without bringing them together. Every rank makes each call."""
+    """Takes variables off the devices, and puts them back, without bringing them together."""
 
     @abstractmethod
-    def write(
-        self, folder: Path, variables: Sequence[Any]
-    ) -> tuple[list[StoredArray], Callable[[], None]]:
-        """Copies the values. Also returns what waits until every rank's are on disk."""
+    def own_shards(self, variable: Any) -> list[tuple[tuple[int, ...], NDArray[Any]]]:
+        """Copies, each with the index of its first element. No two ranks return the same one."""
 
     @abstractmethod
-    def read(self, folder: Path, stored: Sequence[StoredArray]) -> list[Any]: ...
-
-    @abstractmethod
-    def are_whole(self, arrays: Sequence[Any], stored: Sequence[StoredArray]) -> bool: ...
+    def spread(self, shape: Sequence[int], read: Callable[[Region], NDArray[Any]]) -> Any:
+        """An array over all devices, of which this rank reads only its own regions."""
 
 
 class Topology(ABC):
@@ -201,9 +197,9 @@ class Topology(ABC):
         """How much of the variable each device holds."""
         return 1.0
 
-    def shard_store(self) -> ShardStore:
-        """For variables of which each device holds a part."""
-        raise ValueError("The checkpoint holds shards, which JAX wrote. Resume it with JAX.")
+    def shard_store(self) -> ShardStore | None:
+        """For variables of which each device holds a part. None where there are no such."""
+        return None
 
     @abstractmethod
     def spans_processes(self, variable: Any) -> bool:

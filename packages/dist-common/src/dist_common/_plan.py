@@ -38,7 +38,8 @@ class Plan:
     layout: Layout
     policy: str | None = None
     tune: bool = True
-    checkpoint_dir: Path | None = None
+    #: An absolute path, or an address in an object store.
+    checkpoint_dir: str | None = None
     checkpoint_every: float = Request.checkpoint_every
     profile_dir: Path | None = None
     #: Accelerators that are present and go unused, each with its cause.
@@ -68,10 +69,8 @@ def decide(request: Request, hardware: Hardware, inventory: Inventory) -> Plan:
         num_devices > 1 or device_type == "tpu" or request.mirror_one_device or multi_worker
     )
     layout = Layout(device_type, num_devices, request.shard, distributed, multi_worker)
-    checkpoints, profiles = (
-        None if folder is None else Path(folder)
-        for folder in (request.checkpoint_dir, request.profile_dir)
-    )
+    checkpoints = None if request.checkpoint_dir is None else str(request.checkpoint_dir)
+    profiles = None if request.profile_dir is None else Path(request.profile_dir)
     every = request.checkpoint_every
     return Plan(layout, policy, request.tune, checkpoints, every, profiles, tuple(notices))
 

@@ -4,9 +4,9 @@ import operator
 import os
 from collections.abc import Collection
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from ._location import any_folder, local_folder
 from .cluster import Cluster
 
 DEVICE_TYPES = ("cpu", "gpu", "tpu")
@@ -65,9 +65,9 @@ class Request:
             raise ValueError(
                 f"timeout={self.timeout!r} is out of range. Pass 1 to {MAX_TIMEOUT} seconds."
             )
-        for name in ("checkpoint_dir", "profile_dir"):
+        for name, folder in (("checkpoint_dir", any_folder), ("profile_dir", local_folder)):
             if getattr(self, name) is not None:
-                normalised[name] = _folder(name, getattr(self, name))
+                normalised[name] = folder(name, getattr(self, name))
         if not isinstance(self.checkpoint_every, int | float) or not self.checkpoint_every >= 0:
             raise ValueError(
                 f"checkpoint_every={self.checkpoint_every!r} is no duration. Pass seconds."
@@ -92,13 +92,3 @@ def _device_count(value: Any) -> int:
             "Pass such a number, or leave it out to use every device."
         )
     return operator.index(value)
-
-
-def _folder(setting: str, value: Any) -> str:
-    text = os.fspath(value) if isinstance(value, str | os.PathLike) else ""
-    if not text.strip() or "://" in text or Path(text).is_file():
-        raise ValueError(
-            f"{setting}={value!r} is not a folder's path. Pass one on a local or mounted "
-            "file system."
-        )
-    return str(Path(text).expanduser().resolve())

@@ -28,6 +28,7 @@ from . import _keras
 from ._cluster import connect_processes
 from ._distributions import OwnDistribution
 from ._executor import JaxExecutor
+from ._shard_store import JaxShardStore
 from ._sharding import DataSharding
 from ._transfers import is_readable
 
@@ -71,7 +72,6 @@ class JaxTopology(Topology):
         self.num_replicas = distribution.num_model_replicas if distribution else 1
         self._distribution = distribution
         self._sharding = DataSharding(distribution)
-        self._shard_store: ShardStore | None = None
         self._lone: JaxTopology | None = None
 
     @contextlib.contextmanager
@@ -106,15 +106,14 @@ class JaxTopology(Topology):
         return tuple(found.get("peak_bytes_in_use", 0) for found in stats if found)
 
     def share_of(self, variable: Any) -> float:
-        array = variable.value
+        if not isinstance(array := getattr(variable, "value", None), jax.Array):
+            return 1
         return math.prod(array.sharding.shard_shape(array.shape)) / array.size if array.size else 1
 
-    def shard_store(self) -> ShardStore:
-        from ._shard_store import OrbaxStore  # Orbax takes a second to import.
-
-        mesh = self._distribution and self._distribution.device_mesh.backend_mesh
-        self._shard_store = self._shard_store or OrbaxStore(mesh)
-        return self._shard_store
+    def shard_store(self) -> ShardStore | None:
+        if self._distribution is None or not (self.layout.shard or self.user_defined):
+            return None
+        return JaxShardStore(self._distribution.device_mesh.backend_mesh)
 
     def spans_processes(self, variable: Any) -> bool:
         return not is_readable(variable.value)

@@ -44,6 +44,7 @@ class Group:
         self.key: bytes | None = None
         self._links = links
         self._inboxes: dict[Link, queue.SimpleQueue[Any]] = {k: queue.SimpleQueue() for k in links}
+        self._asides: dict[Link, queue.SimpleQueue[Any]] = {k: queue.SimpleQueue() for k in links}
         self._state = threading.RLock()
         self._calls = 0
         self._left = False
@@ -77,6 +78,16 @@ class Group:
         part = None if self.rank else encode(value)
         chiefs = self._exchange(call, part, lambda parts: parts[0])
         return decode(chiefs) if self.rank else value
+
+    def gather_aside(self, value: T) -> list[T]:
+        """Like `gather`, for the thread that writes checkpoints while the others go on."""
+        if self.rank:
+            self._links[0].send("aside", value)
+            return list(self._asides[self._links[0]].get())
+        found = [value, *(inbox.get() for inbox in self._asides.values())]
+        for link in self._links:
+            link.send("aside", found)
+        return found
 
     def gather_object(self, value: T) -> list[T]:
         """For the script's own values, which need not be plain data."""
@@ -271,6 +282,8 @@ class Group:
             with self._state:
                 self._offers.decline_below(content[0])
             self._inboxes[link].put(content[1:])
+        elif kind == "aside":
+            self._asides[link].put(content)
         elif kind == "offer":
             self._note_offer(link.peer, *content)
         elif kind == "ruling":

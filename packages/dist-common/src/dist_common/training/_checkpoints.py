@@ -6,18 +6,16 @@ import signal
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, Literal, NoReturn, final
 
-from .._checkpoint_files import encode
 from .._contract import Recipe, Tree
 from .._log import logger
 from .._meter import meter
+from ..checkpoints.storage import Store, encode
 from ..cluster import PREEMPTED
 from . import _keras
 from ._bound import Bound
 from ._callback_state import restore_states, states_of
-from ._checkpoint_store import CheckpointStore
 from ._feed import Feed
 from ._identity import check_same, identity_of
 from ._runner import Pauses
@@ -29,7 +27,7 @@ Phase = Literal["training", "validating", "finished"]
 # The time between saves is at least this many times what the last one took.
 _SPACING = 60
 # Per folder, where each of this process's finished `fit` calls ended.
-_finished: defaultdict[Path, list[str]] = defaultdict(list)
+_finished: defaultdict[str, list[str]] = defaultdict(list)
 
 
 @final
@@ -43,8 +41,11 @@ class Checkpoints(Pauses):
         earlier = _finished[self._folder]
         self._identity = identity_of(bound.model, feed, **arguments)
         self._identity["end of the fit before"] = earlier[-1] if earlier else None
-        self._store = CheckpointStore(self._folder, len(earlier), self._topology)
-        self._saved = self._store.newest()
+        self._store = Store(self._folder, self._topology)
+        self._name = f"fit-{len(earlier):04d}"
+        runs = self._store.runs()
+        known = self._store.on_chief(lambda: any(run.name == self._name for run in runs))
+        self._saved = self._store.load(self._name) if known else None
         if self._saved:
             check_same(self._saved["identity"], self._identity, self._folder)
             self._identity = self._saved["identity"] | self._identity
@@ -176,7 +177,7 @@ class Checkpoints(Pauses):
             }
 
         with meter().doing("saving"), self._bound.runner("train").turn:
-            self._store.save(variables_of(model), describe)
+            self._store.save(self._name, variables_of(model), describe, phase == "finished")
         if ending:
             self._exit()
 

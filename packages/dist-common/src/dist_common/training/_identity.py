@@ -1,7 +1,6 @@
 """What makes a `fit` call the same one as in an earlier run."""
 
 import itertools
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -35,7 +34,7 @@ def identity_of(model: Model, feed: Feed, **arguments: Any) -> dict[str, Any]:
     return identity
 
 
-def check_same(saved: dict[str, Any], current: dict[str, Any], folder: Path) -> None:
+def check_same(saved: dict[str, Any], current: dict[str, Any], folder: str) -> None:
     differences = []
     for name in (name for name in current if saved.get(name, current[name]) != current[name]):
         before, now = saved[name], current[name]

@@ -1,0 +1,10 @@
+"""Checkpoints in a folder or a bucket. docs/checkpoint-storage.md describes the format.
+
+Importing this package loads neither Keras nor a framework.
+"""
+
+from ._archive import FORMAT_VERSION, encode
+from ._catalog import Summary
+from ._store import Store
+
+__all__ = ["FORMAT_VERSION", "Store", "Summary", "encode"]
