@@ -246,6 +246,22 @@ def test_signals_reach_every_rank(name, start):
     assert launcher.returncode == 0
 
 
+@pytest.mark.parametrize(("code", "attempts"), [(143, 1), (5, 2)])
+def test_a_job_that_heeds_a_warning_is_not_restarted(code, attempts, start):
+    script = f"""
+        import os, signal, sys, time
+        signal.signal(signal.SIGUSR1, lambda *_: sys.exit({code}))
+        print("started", flush=True)
+        time.sleep(0.1)
+        os.kill(os.getppid(), signal.SIGUSR1)
+        time.sleep(600)
+    """
+    launcher = start(script, "--max-restarts", "1")
+    out, err = launcher.communicate(timeout=60)
+    assert (launcher.returncode, out) == (code, "started\n" * attempts)
+    assert "failed" not in err
+
+
 def test_the_ranks_die_with_a_killed_launcher(start):
     launcher = start("print('ready', flush=True); time.sleep(600)", "-n", "2", prelude=JOIN)
     assert launcher.stdout.readline() == "ready\n"

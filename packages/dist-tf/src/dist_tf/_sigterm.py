@@ -8,7 +8,6 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 from dist_common import Cluster
-from dist_common.training import handling
 
 from . import _keras
 
@@ -19,8 +18,12 @@ _NOTICE_SECONDS = 2
 @contextlib.contextmanager
 def sigterm_kept(cluster: Cluster) -> Iterator[None]:
     """Around the start of the service. A signal that it catches meanwhile is sent again."""
-    with handling(signal.SIGTERM, signal.getsignal(signal.SIGTERM)):
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
         yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
     if cluster.world_size > 1:
         # No daemon, which would abort the process if it left TensorFlow as Python ends.
         threading.Thread(target=_pass_on, args=cluster.task, name="keras-dist-sigterm").start()

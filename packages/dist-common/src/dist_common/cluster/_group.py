@@ -44,6 +44,9 @@ class Group:
         self.key: bytes | None = None
         self._links = links
         self._inboxes: dict[Link, queue.SimpleQueue[Any]] = {k: queue.SimpleQueue() for k in links}
+        self._alarms: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._lookout: threading.Thread | None = None
+        self._asides: dict[Link, queue.SimpleQueue[Any]] = {k: queue.SimpleQueue() for k in links}
         self._state = threading.RLock()
         self._calls = 0
         self._left = False
@@ -101,27 +104,46 @@ class Group:
         self.gather(None, call)
 
     def _exchange(self, call: str, part: Any, combine: Callable[[list[Any]], Any]) -> Any:
-        with self._state:
-            self._calls += 1
-            self._uses.clear()
-            self._answer_askers()
-            self._offers.decline_below(self._calls)
-        if self.rank:
-            self._links[0].send("part", (self._calls, call, part))
-            calls, result = self._inboxes[self._links[0]].get()
+        if is_aside := threading.current_thread() is self._lookout:
+            inboxes = self._asides
         else:
-            arrivals = [(call, part), *(inbox.get() for inbox in self._inboxes.values())]
+            inboxes = self._inboxes
+            with self._state:
+                self._calls += 1
+                self._uses.clear()
+                self._answer_askers()
+                self._offers.decline_below(self._calls)
+        if self.rank:
+            self._links[0].send("part aside" if is_aside else "part", (self._calls, call, part))
+            calls, result = inboxes[self._links[0]].get()
+        else:
+            arrivals = [(call, part), *(inbox.get() for inbox in inboxes.values())]
             calls, parts = zip(*arrivals, strict=True)
             result = combine(list(parts)) if len(set(calls)) == 1 else None
-            self._notices.clear()
+            if not is_aside:
+                self._notices.clear()
             for link in self._links:
-                link.send("reply", (calls, result))
+                link.send("reply aside" if is_aside else "reply", (calls, result))
         if strays := [rank for rank, other in enumerate(calls) if other != calls[0]]:
             raise RuntimeError(
                 f"The ranks are out of step: rank 0 is at {calls[0]}, but rank {strays[0]} is at "
                 f"{calls[strays[0]]}. Make the same calls on every rank, in the same order."
             )
         return result
+
+    def raise_alarm(self) -> None:
+        """Makes `await_alarm` return on every rank."""
+        if self.rank:
+            self._links[0].send("alarm", None)
+        else:
+            self._alarms.put(None)
+
+    def await_alarm(self) -> None:
+        """For one thread per rank. Its exchanges pass by the others', which may be stuck."""
+        self._lookout = threading.current_thread()
+        self._alarms.get()
+        for link in () if self.rank else self._links:
+            link.send("alarm", None)
 
     def all_make(self, topic: str) -> bool:
         """Offers to make a call together. True, on all, if that is every rank's next move.
@@ -195,6 +217,12 @@ class Group:
                 self.abort(f"rank {self.rank} ended while the others were still at work")
             self._left = True
 
+    def leave_chief_last(self) -> None:
+        """Before an exit by force: the frameworks abort a rank that outlives the chief."""
+        self.leave()
+        for link in () if self.rank else self._links:
+            link.wait_until_lost(_FAREWELL_SECONDS)
+
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         """An error inside is the caller's to handle only if every rank has one.
@@ -263,10 +291,14 @@ class Group:
 
     def _on_message(self, link: Link, message: tuple[str, Any]) -> None:
         kind, content = message
-        if kind in ("reply", "answer"):
-            if kind == "reply" and set(content[0]) == {_LEAVING}:
+        if kind in ("reply", "reply aside", "answer"):
+            if kind != "answer" and set(content[0]) == {_LEAVING}:
                 self._left = True  # Before the chief's connection closes.
-            self._inboxes[link].put(content)
+            (self._asides if kind == "reply aside" else self._inboxes)[link].put(content)
+        elif kind == "part aside":
+            self._asides[link].put(content[1:])
+        elif kind == "alarm":
+            self._alarms.put(None)
         elif kind == "part":
             with self._state:
                 self._offers.decline_below(content[0])

@@ -60,6 +60,9 @@ class Link:
             name = f"keras-dist-{work.__name__}-{self.peer}"
             threading.Thread(target=work, name=name, daemon=True).start()
 
+    def wait_until_lost(self, seconds: float) -> None:
+        self._lost.wait(seconds)
+
     def _receive(self, size: int) -> Any:
         data = np.empty(size, np.uint8)
         rest = data.data

@@ -18,6 +18,8 @@ from ._tasks import Task
 #: Names a pipe that reaches its end when the launcher is gone, however that came about.
 LIFELINE = "KERAS_DIST_LIFELINE"
 _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
+# These end a job only if its script does not handle them.
+_WARNINGS = ("SIGUSR1", "SIGUSR2")
 _POLL_SECONDS = 0.02
 # After a failure, how long the others have to end by themselves.
 _GRACE_SECONDS = 4.0
@@ -39,16 +41,20 @@ def supervise(
     """Returns the exit code of the task that failed first, or 0."""
     children: list[_Child] = []
     stopped_by: list[int] = []
+    # The exit codes by which a job shows that it has heeded a warning.
+    heeding: set[int] = set()
 
     def forward(number: int, _: object) -> None:
         if signal.Signals(number).name in _STOP_SIGNALS:
             stopped_by.append(number)
+        else:
+            heeding.update((PREEMPTED, 128 + number))
         for child in children:
             # Servers have to outlast a chief that is saving its work.
             if not child.task.serves:
                 child.process.send_signal(number)
 
-    for name in (*_STOP_SIGNALS, "SIGUSR1", "SIGUSR2"):
+    for name in (*_STOP_SIGNALS, *_WARNINGS):
         if signal.getsignal(getattr(signal, name)) is not signal.SIG_IGN:  # As under nohup.
             signal.signal(getattr(signal, name), forward)
     if log_dir:
@@ -57,7 +63,7 @@ def supervise(
         if restarts:
             logger.warning("Restarting the job (%d of %d).", restarts, max_restarts)
         code = _run(command, plan(), log_dir, children, stopped_by)
-        if not code or stopped_by:
+        if not code or stopped_by or code in heeding:
             break
     return code
 

@@ -13,7 +13,6 @@ from ._keras import (
 from ._memory import is_out_of_memory
 from ._policy import policy_scope, restore_policy, set_policy
 from ._sampling import first_batches
-from ._signals import handling
 from ._state import agree_on_values, optimizers_of, state_bytes, variables_of, with_inner
 from ._tf_data import QuickToClose
 from ._trees import arrays_in, first_array, map_arrays, row_count, signature
@@ -28,7 +27,6 @@ __all__ = [
     "bind",
     "first_array",
     "first_batches",
-    "handling",
     "hook",
     "hook_once",
     "install",

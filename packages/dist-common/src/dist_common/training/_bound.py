@@ -14,6 +14,7 @@ from ..loop import _compile_choices, _same_model
 from ..loop._turns import LoneTurn, Turn
 from . import _keras
 from ._feed import Feed
+from ._pauses import Waits
 from ._policy import is_mixed, keep_outputs_in_float32
 from ._runner import Runner
 
@@ -27,6 +28,8 @@ class Bound:
         self.validation: Feed | None = None
         #: Whether that `fit` has been told to save and end.
         self.interrupted: Callable[[], bool] = lambda: False
+        #: Where that `fit` waits for input, if it has checkpoints.
+        self.waits: Waits | None = None
         #: Taken for each training or test step, and for all of a rank's lone `evaluate`.
         self.metrics_lock = threading.RLock()
         self._runners: dict[Mode, tuple[object, int, Runner]] = {}

@@ -31,6 +31,8 @@ class CheckpointStore:
         self._topology = topology
         self._group = topology.group
         self._writing: Future[None] | None = None
+        #: Why the latest save failed, on the chief.
+        self.failure: str | None = None
         #: When the latest save was complete, and how long it took. None while one is under way.
         self.latest: tuple[float, float] | None = time.monotonic(), 0.0
 
@@ -81,11 +83,13 @@ class CheckpointStore:
         self._writing = _writer.submit(self._write, wait_for_shards, content, started)
 
     def _write(self, wait: Callable[[], None], content: Content | None, started: float) -> None:
+        self.failure = None
         try:
             wait()
             if content:
                 self._files.write(content)
         except (OSError, ValueError) as error:  # TensorStore words a full disk as a ValueError.
+            self.failure = str(error)
             logger.error(
                 "Could not save to %s (%s); earlier checkpoints stand.", self._folder, error
             )

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import signal
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,15 +12,14 @@ from .._checkpoint_files import encode
 from .._contract import Recipe, Tree
 from .._log import logger
 from .._meter import meter
-from ..cluster import PREEMPTED
+from ..checkpoints._preemption import Preemption
 from . import _keras
 from ._bound import Bound
 from ._callback_state import restore_states, states_of
 from ._checkpoint_store import CheckpointStore
 from ._feed import Feed
 from ._identity import check_same, identity_of
-from ._runner import Pauses
-from ._signals import handling
+from ._pauses import Pauses, Stall
 from ._state import variables_of
 
 Phase = Literal["training", "validating", "finished"]
@@ -50,20 +48,21 @@ class Checkpoints(Pauses):
             self._identity = self._saved["identity"] | self._identity
         self._epoch = -1
         self._sample: Tree = None
-        self._terminated = False
+        self._training_logs: _keras.Logs = {}
+        self._preemption = Preemption(self._topology.group, self._save_stalled)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """Holds SIGTERM back until the work is saved."""
-        with handling(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True)):
-            self._bound.interrupted = lambda: self._terminated
+        """Holds signals back until the work is saved."""
+        bound, preemption = self._bound, self._preemption
+        outer = bound.interrupted, bound.waits
+        with preemption.active():
+            bound.interrupted, bound.waits = lambda: preemption.received, preemption.waits
             try:
                 yield
             finally:
-                self._bound.interrupted = lambda: False
+                bound.interrupted, bound.waits = outer
                 self._store.wait()
-        if self._terminated:  # It came after the last save.
-            signal.raise_signal(signal.SIGTERM)
 
     def resume(self, epochs: range) -> tuple[range, _keras.Logs]:
         """The epochs that are left, and the latest logs. Call it after `on_train_begin`."""
@@ -94,17 +93,23 @@ class Checkpoints(Pauses):
         if saved and saved["phase"] == "validating":
             self._replay_epoch()
             self._restore()
-            return dict(saved["logs"])
-        self.steps_done = saved["step"] if saved else 0
+            self._training_logs = dict(saved["logs"])
+            return self._training_logs
+        self.steps_done, self.resumes = saved["step"] if saved else 0, bool(saved)
+        self.has_begun_next = bool(saved and saved.get("has_begun_next"))
         runner = self._bound.runner("train")
-        logs = runner.run_pass(self._feed, self._callbacks, self)
-        return runner.final_logs(logs or (saved["logs"] if saved else {}))
+        logs = runner.run_pass(self._feed, self._callbacks, self, waits=self._preemption.waits)
+        self._training_logs = runner.final_logs(logs or (saved["logs"] if saved else {}))
+        self.after_validation(self._training_logs)  # An epoch's last round may have no pause.
+        return self._training_logs
 
     def _replay_epoch(self) -> None:
-        first = self._feed.replay_epoch()
+        with self._preemption.waits:
+            first = self._feed.replay_epoch()
+            self._topology.group.barrier("the end of catching up")
         self._sample = first if self._sample is None else self._sample
 
-    def caught_up(self, first_batch: Tree) -> None:
+    def caught_up(self, first_batch: Tree | None) -> None:
         self._sample = first_batch if self._sample is None else self._sample
         self._restore()
 
@@ -129,8 +134,9 @@ class Checkpoints(Pauses):
         self._bound.model.stop_training = saved["stopped"]
 
     def wanted(self) -> bool:
-        if self._terminated or self._topology.group.rank or not (latest := self._store.latest):
-            return self._terminated
+        received = self._preemption.received
+        if received or self._topology.group.rank or not (latest := self._store.latest):
+            return received
         saved_at, seconds = latest
         return time.monotonic() >= saved_at + max(self._interval, _SPACING * seconds)
 
@@ -138,8 +144,8 @@ class Checkpoints(Pauses):
         self._save("training", steps_done, logs)
 
     def after_validation(self, training_logs: _keras.Logs) -> None:
-        """SIGTERM cuts validation short, which the next run then does again."""
-        if self._agree_on_termination():
+        """A signal cuts validation short, which the next run then does again."""
+        if self._preemption.agree():
             self._save("validating", self._feed.steps_per_pass, training_logs)
 
     def finish(self, logs: _keras.Logs, trained: bool) -> None:
@@ -147,18 +153,26 @@ class Checkpoints(Pauses):
         if trained:
             self._save("finished", 0, logs)
             self._store.wait()
-            if self._agree_on_termination():
-                self._exit()
+        if self._preemption.agree():
+            self._exit()
         _finished[self._folder].append(f"epoch {self._epoch + 1}")
 
-    def _agree_on_termination(self) -> bool:
-        agreed = any(self._topology.group.gather(self._terminated, "a checkpoint"))
-        if agreed:  # Never write False back: the signal may have come during the gather.
-            self._terminated = True
-        return agreed
+    def _save_stalled(self, stall: Stall) -> str | None:
+        if stall.is_validating:
+            self._write("validating", self._feed.steps_per_pass, self._training_logs)
+        else:
+            self._write("training", stall.steps_done, stall.logs, stall.has_begun_next)
+        self._store.wait()
+        return self._store.failure
 
     def _save(self, phase: Phase, step: int, logs: Any) -> None:
-        ending, model = self._agree_on_termination(), self._bound.model
+        ending = self._preemption.agree()
+        self._write(phase, step, logs)
+        if ending:
+            self._exit()
+
+    def _write(self, phase: Phase, step: int, logs: Any, has_begun_next: bool = False) -> None:
+        model = self._bound.model
 
         def describe() -> dict[str, Any]:
             recipes = {mode: self._bound.runner(mode).recipe for mode in ("train", "test")}
@@ -167,6 +181,7 @@ class Checkpoints(Pauses):
                 "phase": phase,
                 "epoch": self._epoch,
                 "step": step,
+                "has_begun_next": has_begun_next,
                 "stopped": bool(model.stop_training),
                 "logs": _keras.pythonify_logs(logs),
                 "topology": str(self._bound.runtime),
@@ -177,14 +192,10 @@ class Checkpoints(Pauses):
 
         with meter().doing("saving"), self._bound.runner("train").turn:
             self._store.save(variables_of(model), describe)
-        if ending:
-            self._exit()
 
     def _exit(self) -> NoReturn:
         self._store.wait()
-        self._say(f"Stopped by SIGTERM in epoch {self._epoch + 1}. Run again to continue.")
-        self._topology.group.barrier("a checkpoint")
-        raise SystemExit(PREEMPTED)
+        self._preemption.exit(self._store.failure)
 
     def _say(self, message: str) -> None:
         if self._bound.runtime.is_chief:

@@ -24,6 +24,7 @@ from ._checkpoints import Checkpoints
 from ._feed import Feed
 from ._inputs import one_batch, open_feed, split_validation
 from ._observers import runs_user_code
+from ._pauses import Waits
 from ._runner import Runner
 from ._writers import for_this_rank
 
@@ -166,7 +167,9 @@ class _Validation:
 
     def run(self, callbacks: Any, refresh: bool) -> _keras.Logs:
         if self._feed is None or (refresh and not self._has_run):
-            self._feed = self._open()  # Keras opens it now, after callbacks may have changed it.
+            # Keras opens it now, after callbacks may have changed it.
+            with self._bound.waits or contextlib.nullcontext():
+                self._feed = self._open()
         elif refresh:
             self._feed.refresh()
         self._bound.validation, self._has_run = self._feed, True
@@ -199,7 +202,7 @@ def evaluate(
     model = bound.model
     _keras.assert_compiled(model, "evaluate")
     feed = bound.validation if kwargs.pop(_keras.CACHED_VALIDATION, False) else None
-    halt = bound.interrupted if feed else lambda: False
+    halt, waits = (bound.interrupted, bound.waits) if feed else (lambda: False, None)
     if kwargs:
         raise ValueError(f"Arguments not recognized: {kwargs}")
     if feed is None:
@@ -207,11 +210,11 @@ def evaluate(
             settings = settings_of_call(batch_size=batch_size, steps=steps)
             check_same(settings, group, "the arguments of evaluate")
         feed = _feed(bound, x, y, sample_weight, batch_size, steps)
-    runner, callbacks = _begin(bound, "test", feed, callbacks, verbose)
+    runner, callbacks = _begin(bound, "test", feed, callbacks, verbose, waits=waits)
     model.stop_evaluating = False
     callbacks.on_test_begin()
     runner.reset_metrics()
-    last_step_logs = runner.run_pass(feed, callbacks, halt=halt)
+    last_step_logs = runner.run_pass(feed, callbacks, halt=halt, waits=waits)
     logs = _keras.pythonify_logs(runner.final_logs(last_step_logs))
     callbacks.on_test_end(logs)
     return logs if return_dict else _keras.in_metrics_order(model, logs)
@@ -297,11 +300,22 @@ def _feed(
 
 
 def _begin(
-    bound: Bound, mode: Mode, feed: Feed, callbacks: Any, verbose: int | str, epochs: int = 1
+    bound: Bound,
+    mode: Mode,
+    feed: Feed,
+    callbacks: Any,
+    verbose: int | str,
+    epochs: int = 1,
+    waits: Waits | None = None,
 ) -> tuple[Runner, Any]:
     """Readies the model and the input. Also returns the callback list."""
+
+    def peek() -> Tree:
+        with waits or contextlib.nullcontext():
+            return feed.peek()
+
     with meter().doing("other" if bound.runner(mode).has_begun else "compiling"):
-        runner = bound.begin(mode, feed.peek)
+        runner = bound.begin(mode, peek)
     topology = bound.runtime.topology
     if mode != "predict":
         feed.epochs.reset()

@@ -2,10 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import time
 import weakref
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, final
@@ -16,17 +16,21 @@ from .._contract import Block, Executor, Mode, Model, Part, Recipe, Tree, Tunabl
 from .._meter import meter
 from .._runtime import Runtime
 from ..data._own_batches import Distinct
+from ..data._reading import close_briefly
 from ..loop._turns import LoneTurn, Turn
 from . import _keras
 from ._array_feed import ArrayFeed
 from ._feed import BlockFeed, Feed, Round, no_data
 from ._memory import advice, is_out_of_memory
 from ._observers import watches_batches
+from ._pauses import Pauses, Waits, pass_over
 from ._policy import is_mixed
 from ._profile import Profile
 from ._signals import InterruptGuard
 from ._trees import first_array, map_arrays, row_count, signature
 from ._tuner import Choice, Tuner
+
+__all__ = ["Pauses", "Runner"]
 
 # Long enough to hide a dispatch, short enough for the progress bar and for Ctrl-C.
 _ROUND_SECONDS = 0.1
@@ -47,28 +51,6 @@ class _Progress:
             self.pace = max(1, self.pace // 2)
         elif seconds < _ROUND_SECONDS / 2:
             self.pace *= 8 if seconds < _ROUND_SECONDS / 50 else 2
-
-
-class Pauses(ABC):
-    """Lets a checkpoint be taken between two rounds, and an epoch be entered in the middle."""
-
-    #: How many of the epoch's steps an earlier run has done.
-    steps_done = 0
-
-    @abstractmethod
-    def caught_up(self, first_batch: Tree) -> None:
-        """Those steps' batches have been passed over."""
-
-    def before_first_step(self, batch: Tree) -> None:  # noqa: B027
-        """This runner is about to trace its step for the feed, whose first batch this is."""
-
-    @abstractmethod
-    def wanted(self) -> bool:
-        """If so on any rank, all pause after the same step."""
-
-    @abstractmethod
-    def pause(self, steps_done: int, logs: Any) -> None:
-        """The variables are current, and the callbacks have heard of every step."""
 
 
 class _NeedsBatchError(Exception):
@@ -231,6 +213,7 @@ class Runner:
         callbacks: Any,
         pauses: Pauses | None = None,
         halt: Callable[[], bool] = lambda: False,
+        waits: Waits | None = None,
     ) -> Tree:
         """Returns the last step's logs, or all predictions."""
         progress = self._progress.setdefault(feed, _Progress())
@@ -245,13 +228,32 @@ class Runner:
                 logs = progress.logs = self._fetch(results[-1][0])
             self._tell(callbacks, "end", last_step, logs)
 
+        def settle(results: list[Any]) -> Any:
+            logs = self._fetch(results[-1][0]) if results else {}
+            self._sync()
+            if self._mode == "test":  # As after a halt: callbacks may have weights to put back.
+                callbacks.on_test_end(_keras.pythonify_logs(logs))
+            return logs
+
+        if waits:
+            waits.begin_pass(self._mode, pauses.steps_done if pauses else 0, settle)
         batch_size = getattr(feed.epochs.data_adapter, "batch_size", None)
+        close = feed.epochs.abandon
         try:
             with meter().doing("running", self._mode), self._running(batch_size):
-                self._run_rounds(feed, callbacks, report, pauses, halt)
+                self._run_rounds(feed, callbacks, report, pauses, halt, waits or Waits())
+                if waits:  # One rank's input may stall in closing its epoch.
+                    with waits:
+                        close()
+                        self._group.barrier("the end of the input")
+        except SystemExit:
+            close = functools.partial(close_briefly, close)
+            raise
         finally:
+            if waits:
+                waits.end_pass()
             self._profile.stop()
-            feed.epochs.abandon()
+            close()
         if progress.choice is None or (self._mode == "predict" and not outputs):
             raise no_data()
         meter().tally.choices[self._mode] = str(progress.choice.recipe)
@@ -269,26 +271,34 @@ class Runner:
         report: Callable[[int, "_Results"], None],
         pauses: Pauses | None,
         halt: Callable[[], bool],
+        waits: Waits,
     ) -> None:
         """Reports each round at once if it is watched, and otherwise when the next is queued."""
         progress = self._progress[feed]
         watched, group_size = self._is_watched(callbacks), feed.epochs.steps_per_execution
         groups = feed.epochs.groups()
-        if pauses and pauses.steps_done:
-            done = Round(itertools.islice(groups, pauses.steps_done // group_size))
-            pauses.caught_up(feed.skip(done))
+        if pauses and (pauses.steps_done or pauses.resumes):
+            with waits:
+                first, groups = pass_over(feed, groups, pauses)
+                self._group.barrier("the end of catching up")
+            if watched and pauses.has_begun_next:
+                # What the hook changes in the saved state is in the checkpoint, which comes next.
+                self._tell(callbacks, "begin", pauses.steps_done // group_size * group_size)
+                waits.has_begun_next = True
+            pauses.caught_up(first)
         stopped, waiting = self.agree_to_stop(), None
-        for group in groups:
+        for group in waits.each(groups):
             started = time.perf_counter()
-            if watched:
+            if watched and not waits.has_begun_next:
                 self._tell(callbacks, "begin", group[0])
+                waits.has_begun_next = True
             more = 0 if watched or stopped else progress.pace - 1
             if steps := feed.epochs.num_batches:
                 # Asking past the last group would end a PyDataset's epoch ahead of its steps.
                 more = min(more, (steps - group[0] - 1) // group_size)
             round_ = Round(itertools.chain([group], itertools.islice(groups, more)))
             self._profile.before_round()
-            if results := self._dispatch(feed, iter(round_), watched, pauses):
+            if results := self._dispatch(feed, iter(round_), watched, pauses, waits):
                 self._profile.after_round(round_.executions * group_size, self._topology.wait)
                 if waiting:
                     report(*waiting)
@@ -299,8 +309,10 @@ class Runner:
             elif round_.executions == progress.pace:
                 progress.adjust_pace(time.perf_counter() - started)
             if round_.ran_out:
-                feed.epochs.ran_out()
+                with waits:
+                    feed.epochs.ran_out()
                 break
+            waits.has_begun_next = False
             stopped, pause, progress.pace = self._agree(
                 halt(), bool(pauses and pauses.wanted()), progress.pace
             )
@@ -316,12 +328,13 @@ class Runner:
             report(*waiting)
 
     def _dispatch(
-        self, feed: Feed, items: Iterator[Any], watched: bool, pauses: Pauses | None
+        self, feed: Feed, items: Iterator[Any], watched: bool, pauses: Pauses | None, waits: Waits
     ) -> "_Results":
         results, choice, clock = _Results(watched), self._progress[feed].choice, meter()
         clock.charge("running")
         if choice is None:
-            first = list(itertools.islice(items, 1))
+            with waits:
+                first = list(itertools.islice(items, 1))
             clock.charge("input")
             if not first:
                 return results
@@ -335,7 +348,7 @@ class Runner:
         work_items: Iterator[Any] = map(feed.batch, items)
         if isinstance(feed, BlockFeed) and choice.recipe.fused:
             work_items = feed.pack(items, choice.capacity)
-        for work in work_items:
+        for work in waits.each(work_items):
             # Reading is free while it is hidden behind a step.
             clock.charge("running" if executor.is_busy() else "input")
             compilations = executor.compilations
@@ -349,6 +362,7 @@ class Runner:
                     timed = choice.shapes is not None and signature(work) == choice.shapes
                     recipe = choice.recipe if timed else unusual
                     results.append((executor.run_batch(work, recipe), None))
+            waits.note_steps(work.count if isinstance(work, Block) else 1, results)
             if self._mode == "train":
                 clock.tally.examples += self._examples_in(work)
             clock.charge("running" if executor.compilations == compilations else "compiling")

@@ -1,24 +1,112 @@
-"""Signals, held back while acting on them would lose state."""
+"""Signals, held back while acting on them would lose state. Forked children hold none back."""
 
 import contextlib
+import ctypes
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, final
 
+#: What schedulers send before they take a job's machines away.
+ENDING_SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP
+
+# `signal.getsignal` misses a handler that was set from C, as by `faulthandler.register`.
+_c_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+_undoings: list[Callable[[], None]] = []
+_forking = threading.local()
+
+
+@final
+class Hold:
+    """Our handler for a while, in the place of the script's."""
+
+    def __init__(self, number: int, handler: Callable[..., Any]) -> None:
+        self._number = number
+        self._handler: Callable[..., Any] | None = handler
+        self._outer = signal.getsignal(number)
+        self._in_c: int | None = None
+
+    def take(self) -> None:
+        signal.signal(self._number, self)
+        self._in_c = _c_handler(self._number)
+
+    def is_in_force(self) -> bool:
+        is_pythons = signal.getsignal(self._number) is self
+        return is_pythons and self._in_c in (None, _c_handler(self._number))
+
+    def release(self) -> None:
+        """A handler that the script has set meanwhile stays."""
+        if self.is_in_force():
+            signal.signal(self._number, self._outer)
+        self._handler = None
+
+    def step_aside(self) -> bool:
+        """If it was released, and the script has put it back as the handler that it had found."""
+        if is_stale := self._handler is None and signal.getsignal(self._number) is self:
+            signal.signal(self._number, self._outer)
+        return is_stale
+
+    def __call__(self, *arguments: Any) -> None:
+        if self._handler:
+            self._handler(*arguments)
+        elif self.step_aside():
+            signal.raise_signal(self._number)
+        elif callable(self._outer):
+            self._outer(*arguments)
+
 
 @contextlib.contextmanager
-def handling(number: signal.Signals, handler: Callable[..., Any] | int | None) -> Iterator[None]:
-    outer = signal.getsignal(number)
+def handling(number: int, handler: Callable[..., Any]) -> Iterator[Hold | None]:
     # Only the main thread gets signals, and a handler set from C could not be put back.
-    if not _on_main_thread() or outer is None:
-        yield
+    if not _on_main_thread() or signal.getsignal(number) is None:
+        yield None
         return
-    signal.signal(number, handler)
+    hold = Hold(number, handler)
+    with undone_in_forks(hold.release):
+        try:
+            hold.take()
+            yield hold
+        finally:
+            hold.release()
+
+
+def has_default_action(number: int) -> bool:
+    """Whether the script neither handles nor ignores the signal. For the main thread."""
+    if isinstance(handler := signal.getsignal(number), Hold):
+        handler.step_aside()
+    return _c_handler(number) is None
+
+
+@contextlib.contextmanager
+def undone_in_forks(undo: Callable[[], None]) -> Iterator[None]:
+    _undoings.append(undo)
     try:
         yield
     finally:
-        signal.signal(number, outer)
+        with contextlib.suppress(ValueError):  # In a child, it is gone.
+            _undoings.remove(undo)
+
+
+def _before_fork() -> None:
+    """A signal for the child has to wait until the child has the script's handlers."""
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, *ENDING_SIGNALS))
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _in_child() -> None:
+    try:
+        while _undoings:
+            _undoings.pop()()
+    finally:
+        _after_fork()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
 
 
 @final
@@ -30,12 +118,18 @@ class InterruptGuard:
         self._held: tuple[Any, ...] | None = None
         self._outer: Any = None
 
-    def watching(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
         outer = signal.getsignal(signal.SIGINT)
-        if not callable(outer) or outer == self._on_interrupt or not _on_main_thread():
-            return contextlib.nullcontext()
-        self._outer = outer
-        return handling(signal.SIGINT, self._on_interrupt)
+        if not callable(outer) or self._outer or not _on_main_thread():
+            yield
+            return
+        try:
+            self._outer = outer
+            with handling(signal.SIGINT, self._on_interrupt):
+                yield
+        finally:
+            self._outer = None
 
     def _on_interrupt(self, *arguments: Any) -> None:
         if self._holding and self._held is None:  # A second one gets through.

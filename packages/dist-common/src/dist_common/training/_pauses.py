@@ -1,0 +1,136 @@
+"""Where a pass can be left for a checkpoint, and entered again."""
+
+import contextvars
+import itertools
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, TypeVar, final
+
+from .._contract import Mode, Tree
+from . import _keras
+from ._feed import Feed, Round
+
+T = TypeVar("T")
+Groups = Iterator[tuple[int, int, Iterator[Any]]]
+
+_END: Any = object()
+
+
+class Pauses(ABC):
+    """Lets a checkpoint be taken between two rounds, and an epoch be entered in the middle."""
+
+    #: How many of the epoch's steps an earlier run has done.
+    steps_done = 0
+    #: Whether `caught_up` is due even if that is none.
+    resumes = False
+    #: As in `Stall`, if that is how the earlier run ended.
+    has_begun_next = False
+
+    @abstractmethod
+    def caught_up(self, first_batch: Tree | None) -> None:
+        """Those steps' batches have been passed over."""
+
+    def before_first_step(self, batch: Tree) -> None:  # noqa: B027
+        """This runner is about to trace its step for the feed, whose first batch this is."""
+
+    @abstractmethod
+    def wanted(self) -> bool:
+        """If so on any rank, all pause after the same step."""
+
+    @abstractmethod
+    def pause(self, steps_done: int, logs: Any) -> None:
+        """The variables are current, and the callbacks have heard of every step."""
+
+
+def pass_over(feed: Feed, groups: Groups, pauses: Pauses) -> tuple[Tree | None, Groups]:
+    """Reads the steps that are done. Returns their first batch, and the groups that are left."""
+    whole, rest = divmod(pauses.steps_done, feed.epochs.steps_per_execution)
+    first = feed.skip(Round(itertools.islice(groups, whole)))
+    if rest and (group := next(groups, None)):
+        start, last, source = group
+        skipped = feed.skip(itertools.islice(source, rest))
+        first = skipped if first is None else first
+        groups = itertools.chain([(start + rest, last, source)], groups)
+    return first, groups
+
+
+@dataclass(frozen=True)
+class Stall:
+    """Where a `fit` stands whose input does not come. The variables are current."""
+
+    #: If so, the epoch's training is complete, and the other fields say nothing.
+    is_validating: bool
+    #: It may be 0, or fall inside a group of `steps_per_execution`.
+    steps_done: int
+    #: Whether the callbacks have heard of the beginning of the group that was being read.
+    has_begun_next: bool
+    logs: Any
+
+
+@final
+class Waits:
+    """Inside `with waits:` a `fit` only reads input, so another thread may save its state."""
+
+    def __init__(self) -> None:
+        self.has_trained = False
+        self.has_begun_next = False
+        self._lock = threading.Lock()
+        self._is_waiting = False
+        self._mode: Mode | None = None
+        self._steps_done = 0
+        self._results: list[Any] = []
+        self._settle: Callable[[list[Any]], Any] | None = None
+
+    def __enter__(self) -> None:
+        self._is_waiting = True
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._is_waiting = False
+
+    def each(self, items: Iterable[T]) -> Iterator[T]:
+        source = iter(items)
+        while True:
+            with self:
+                item = next(source, _END)
+            if item is _END:
+                return
+            yield item
+
+    def begin_pass(self, mode: Mode, steps_done: int, settle: Callable[[list[Any]], Any]) -> None:
+        """`settle` makes the variables current, and turns the latest results into logs."""
+        self._mode, self._steps_done, self._settle = mode, steps_done, settle
+        self.has_begun_next = False
+        self._context = contextvars.copy_context()
+        # Keras keeps its global seed generator, among other things, per thread.
+        self._keras_state = vars(_keras.session_token())
+
+    def note_steps(self, count: int, results: list[Any]) -> None:
+        """They are dispatched. Batches that have only been read or packed do not count."""
+        self._steps_done += count
+        self._results = results
+        self.has_trained = self.has_trained or self._mode == "train"
+
+    def end_pass(self) -> None:
+        self._mode, self._steps_done, self._results, self._settle = None, 0, [], None
+
+    def place(self) -> tuple[bool, int] | None:
+        """None unless the `fit` is waiting. It stays true only inside `held`."""
+        return (self._mode == "train", self._steps_done) if self._is_waiting else None
+
+    def held(self) -> AbstractContextManager[object]:
+        """Keeps a `fit` that is waiting from going on."""
+        return self._lock
+
+    def settled(self, work: Callable[[Stall], T]) -> T:
+        """Inside `held`: does the work as the thread of the `fit` would."""
+
+        def settle_and_work() -> T:
+            logs = self._settle(self._results) if self._settle else {}
+            return work(Stall(self._mode != "train", self._steps_done, self.has_begun_next, logs))
+
+        vars(_keras.session_token()).update(self._keras_state)
+        return self._context.run(settle_and_work)
