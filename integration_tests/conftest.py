@@ -2,13 +2,16 @@
 
 import functools
 import os
+import random
 import tempfile
 import threading
 
 import dist_facade as dist
 import keras
+import numpy as np
 import pytest
 from dist_common import Recipe
+from dist_common.checkpoints import _runs
 from dist_common.training import _tuner
 from hypothesis import HealthCheck, Phase, settings
 
@@ -29,6 +32,7 @@ def pytest_addoption(parser):
     parser.addoption("--recipe", choices=RECIPES, help="force this recipe wherever it is allowed")
     parser.addoption("--examples", type=int, default=6, help="cases per property test")
     parser.addoption("--programs", default="", help="to launch: names with commas, or `all`")
+    parser.addoption("--exhaustive", action="store_true", help="also the tests marked so")
     parser.addoption("--faults", type=int, default=4, help="how many the chaos test sends")
 
 
@@ -65,6 +69,8 @@ def pytest_collection_modifyitems(config, items):
         backend = item.get_closest_marker("backend")
         if backend and backend.args[0] != keras.backend.backend():
             return False
+        if item.get_closest_marker("exhaustive") and not config.getoption("exhaustive"):
+            return False
         if config.processes == 1 and item.get_closest_marker("several_processes"):
             return False
         return config.replicas > 1 or not item.get_closest_marker("several_devices")
@@ -82,6 +88,25 @@ def scope(request):
 @pytest.fixture(scope="session")
 def replicas(request):
     return request.config.replicas
+
+
+@pytest.fixture
+def run(scope, tmp_path):
+    """Runs a script as a new process would, with its checkpoints in one folder."""
+
+    def run_script(script, folder=tmp_path / "run", seed=7, **options):
+        _runs.ledgers.clear()
+        if seed is None:
+            keras.utils.clear_session(free_memory=False)  # It forgets the seed.
+        with scope(checkpoint_dir=folder, **options):
+            if seed is None:
+                random.seed()
+                np.random.seed()
+            else:
+                keras.utils.set_random_seed(seed)
+            return script()
+
+    return run_script
 
 
 @pytest.fixture

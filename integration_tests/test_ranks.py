@@ -11,8 +11,8 @@ import dist_facade as dist
 import keras
 import numpy as np
 import pytest
+from dist_common.checkpoints import _runs
 from dist_common.checkpoints.storage import Store
-from dist_common.training import _checkpoints
 from keras import callbacks, layers
 
 from .harness import ON_TENSORFLOW, Trace, assert_close, compiled, fit, network, seeded, table
@@ -211,7 +211,7 @@ def test_one_rank_may_build_and_load_models_by_itself(runtime, folder):
 @pytest.mark.backend("jax")
 def test_sharded_state_is_saved_by_every_rank(scope, folder, monkeypatch, runtime):
     def train(epochs, name, **options):
-        _checkpoints._finished.clear()
+        _runs.ledgers.clear()
         with scope(checkpoint_dir=folder / name, **options):
             model = seeded(lambda: compiled(network(layers.Dense(24)), "adam"))
             return fit(model, epochs=epochs)["weights"]
@@ -228,7 +228,7 @@ def test_sharded_state_is_saved_by_every_rank(scope, folder, monkeypatch, runtim
 @pytest.mark.backend("jax")
 def test_shards_that_one_rank_cannot_read_make_all_fall_back(scope, folder, runtime):
     def train(epochs, name):
-        _checkpoints._finished.clear()
+        _runs.ledgers.clear()
         with scope(checkpoint_dir=folder / name, shard=True):
             model = seeded(lambda: compiled(network(layers.Dense(960)), "adam"))
             return fit(model, epochs=epochs)["weights"]

@@ -13,12 +13,13 @@ import keras
 import numpy as np
 import pytest
 from dist_common import Group
+from dist_common.checkpoints import _fit
 from dist_common.checkpoints.storage import Store
-from dist_common.training import _checkpoints
 from keras import callbacks, layers, optimizers
 
 from .cases import Subclassed
 from .harness import ON_TENSORFLOW, assert_close, compiled, fit, network, seeded, table
+from .reruns import assert_preempted, terminate
 from .test_inputs import BATCHES, Batches
 
 if ON_TENSORFLOW:
@@ -26,34 +27,6 @@ if ON_TENSORFLOW:
 
 X, Y = table()
 SAMPLES = Path(__file__).parent / "samples"
-
-
-@pytest.fixture
-def run(scope, tmp_path):
-    """Runs a script as a new process would, with its checkpoints in one folder."""
-
-    def run_script(script, folder=tmp_path / "run", **options):
-        _checkpoints._finished.clear()
-        with scope(checkpoint_dir=folder, **options):
-            return seeded(script)
-
-    return run_script
-
-
-def terminate(hook, turn):
-    """Sends this process SIGTERM on that call of the hook."""
-    calls = itertools.count(1)
-
-    def maybe_terminate(*args, **kwargs):
-        if next(calls) == turn:
-            signal.raise_signal(signal.SIGTERM)
-
-    return callbacks.LambdaCallback(**{hook: maybe_terminate})
-
-
-def assert_preempted(run, script, **options):
-    with pytest.raises(SystemExit, match="143"):
-        run(script, **options)
 
 
 def noisy_model():
@@ -163,7 +136,7 @@ def test_several_fits_and_a_finished_run(run, tmp_path, caplog):
 
 @pytest.mark.one_topology
 def test_a_crash_loses_only_the_steps_since_the_last_save(run, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(_checkpoints, "_SPACING", 0)
+    monkeypatch.setattr(_fit, "_SPACING", 0)
 
     def crash(epoch, logs):
         if epoch == 2:
@@ -219,25 +192,6 @@ def test_damaged_shards_fall_back_to_the_checkpoint_before(damage, run, tmp_path
     expected = run(script, tmp_path / "uninterrupted", shard=True)
     assert_close(run(script, shard=True)["weights"], expected["weights"], tolerance=0)
     assert f"{Path(largest.stem).stem}.ckpt is damaged" in caplog.text
-
-
-@pytest.mark.one_topology
-def test_another_runs_checkpoint_is_refused_and_kept(run, tmp_path):
-    run(lambda: fit(compiled()))
-    before = {path: path.read_bytes() for path in (tmp_path / "run").iterdir()}
-    for script, difference in [
-        (lambda: fit(compiled(), *table(100)), "number of rows: 103 then, 100 now"),
-        (lambda: fit(compiled(), batch_size=16), "batch size: 32 then, 16 now"),
-        (
-            lambda: fit(compiled(network(layers.Dense(3)))),
-            r"weight shapes: \(8, 1\) then, \(8, 3\)",
-        ),
-        (lambda: fit(compiled(optimizer="adam")), "optimizer: SGD then, Adam now"),
-        (lambda: fit(compiled(optimizer=optimizers.SGD(0.5))), "learning_rate: 0.1"),
-    ]:
-        with pytest.raises(ValueError, match=difference):
-            run(script)
-    assert {path: path.read_bytes() for path in (tmp_path / "run").iterdir()} == before
 
 
 def sample_script(*extra):

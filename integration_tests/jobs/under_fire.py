@@ -49,11 +49,11 @@ arm("start-up", 3)
 import dist_facade as dist
 import keras
 import numpy as np
+from dist_common.checkpoints import _fit
 from dist_common.checkpoints.storage import Store
-from dist_common.training import _checkpoints
 
 # Saving half of the time, the job meets most faults with a save under way.
-_checkpoints._SPACING = 1
+_fit._SPACING = 1
 write_array, save = np.lib.format.write_array, Store.save
 
 

@@ -70,6 +70,8 @@ class Executor(ABC):
 
     #: Changes whenever a call has had to trace or compile.
     compilations = 0
+    #: Is entered around each trace of the step.
+    while_tracing: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def is_busy(self) -> bool:
         """Whether the latest step is still running."""
@@ -125,6 +127,10 @@ class TunableExecutor(Executor):
     @abstractmethod
     def has_side_effects(self, batch: Tree) -> bool:
         """Such as a print or a Python callback, which a rehearsal could not undo."""
+
+    def hidden_state(self, batch: Tree | Part) -> str | None:
+        """What the step keeps outside any variable, and what to write instead."""
+        return None
 
     @abstractmethod
     def rehearsal(self, batch: Tree) -> AbstractContextManager[None]:

@@ -138,7 +138,7 @@ class Process:
         return strategy
 
     def _hook_keras(self) -> None:
-        from .training import install  # Imports Keras, which detection must not.
+        from .binding import install  # Imports Keras, which detection must not.
 
         install(self)
 

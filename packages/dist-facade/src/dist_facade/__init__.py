@@ -17,7 +17,7 @@ from ._backend import export_backend
 if TYPE_CHECKING:
     from dist_common import Facts, Report, Runtime
 
-    from ._api import detect, per_process, prepare, runtime, scope
+    from ._api import detect, per_process, prepare, restore, runtime, scope
     from ._familiar import (
         MIRRORED_STRATEGY,
         MWMS_STRATEGY,
@@ -51,6 +51,7 @@ __all__ = [
     "get_strategy",
     "per_process",
     "prepare",
+    "restore",
     "runtime",
     "scope",
     "strategy_scope",

@@ -5,10 +5,10 @@ from contextlib import AbstractContextManager
 from typing import TypeVar
 
 import dist_common
-from dist_common import Facts, PerProcess, Request, Runtime
+from dist_common import Facts, PerProcess, Request, Runtime, any_folder
 from dist_common import Report as Report
 
-from ._backend import process
+from ._backend import choose_backend, process
 
 ModelT = TypeVar("ModelT")
 
@@ -67,9 +67,25 @@ def runtime() -> Runtime:
 def prepare(model: ModelT) -> ModelT:
     """Binds a model made elsewhere to `runtime()`, with its weights and optimizer state."""
     current = runtime()
-    from dist_common.training import bind  # Imports Keras, so the backend is chosen first.
+    from dist_common.binding import bind  # Imports Keras, so the backend is chosen first.
 
     bind(model, current)
+    return model
+
+
+def restore(model: ModelT, folder: str | os.PathLike[str], *, run: str | None = None) -> ModelT:
+    """Loads a checkpoint into a built model without training, on any topology and backend.
+
+    Args:
+        model: It gets the weights, and its optimizer's state if that is of the same kind.
+        folder: A `checkpoint_dir`.
+        run: A name from `keras-dist checkpoints`. By default, the latest run that fits the model.
+    """
+    location = any_folder("folder", folder)
+    choose_backend()
+    from dist_common import binding  # Imports Keras, so the backend is chosen first.
+
+    binding.restore(model, location, run)
     return model
 
 

@@ -115,7 +115,8 @@ class JaxExecutor(TunableExecutor):
         return self._steps[lowerings]
 
     def _traced_step(self, lowerings: Sequence[str], state: State, batch: Tree) -> Any:
-        with self._draws[signature(batch)].tracing(), split_like(batch, self._sharding):
+        draws = self._draws[signature(batch)]
+        with self.while_tracing(), draws.tracing(), split_like(batch, self._sharding):
             return self._step(lowerings, state, batch)
 
     def _step(self, lowerings: Sequence[str], state: State, batch: Tree) -> tuple[Tree, State]:

@@ -90,7 +90,7 @@ class TfExecutor(TunableExecutor):
         general = self._general(batch)
         specs = general.structured_input_signature[0][0]
         is_tuners = xla and not self._model.jit_compile and not self._step.traces_once
-        with self._draws[general].tracing(), draws.as_without_xla(is_tuners):
+        with self.while_tracing(), self._draws[general].tracing(), draws.as_without_xla(is_tuners):
             return self._step.trace(as_tensors(batch), specs, xla, part)
 
     def _stock_function(self, batch: Tree) -> Any:
@@ -138,12 +138,12 @@ class TfExecutor(TunableExecutor):
         return [r for r in recipes if (may_switch or r.xla == stock) and (fusable or not r.fused)]
 
     def fingerprint(self, batch: Tree | Part) -> str | None:
-        if self._eager:
-            return None
+        return None if self._eager else _graphs.digest(self._stock_program(batch))
+
+    def _stock_program(self, batch: Tree | Part) -> Any:
         part = isinstance(batch, Part)
         batch = batch.batch if isinstance(batch, Part) else batch
-        function = self._function(batch, bool(self._model.jit_compile), part)
-        return _graphs.digest(self._step.program(function))
+        return self._step.program(self._function(batch, bool(self._model.jit_compile), part))
 
     def has_outdated_trace(self, batch: Tree) -> bool:
         if not self._has_run or self._step.traces_once:
@@ -157,6 +157,16 @@ class TfExecutor(TunableExecutor):
 
     def has_side_effects(self, batch: Tree) -> bool:
         return _graphs.has_side_effects(_graphs.operation_types(self._stock_function(batch)))
+
+    def hidden_state(self, batch: Tree | Part) -> str | None:
+        if self._eager:
+            return None
+        if not (draws := _graphs.seeded_draws(self._stock_program(batch))):
+            return None
+        return (
+            f"{self._model.name}'s step draws from tf.random ({', '.join(draws)}) under a seed, "
+            "and TensorFlow hides how far it has drawn. Use keras.random with a SeedGenerator."
+        )
 
     @contextlib.contextmanager
     def rehearsal(self, batch: Tree) -> Iterator[None]:

@@ -38,10 +38,21 @@ _REVERSIBLE = (
 _INCIDENTAL = ("config_proto", "message", "seed", "seed2", "shared_name", "token")
 
 
-def operation_types(function: Any) -> Counter[str]:
+def _nodes(function: Any) -> list[Any]:
     graph = function.graph.as_graph_def()
     bodies = [graph.node, *(inner.node_def for inner in graph.library.function)]
-    return Counter(node.op for body in bodies for node in body)
+    return [node for body in bodies for node in body]
+
+
+def operation_types(function: Any) -> Counter[str]:
+    return Counter(node.op for node in _nodes(function))
+
+
+def seeded_draws(function: Any) -> list[str]:
+    """The types of `tf.random`'s operations that give the same numbers in every run."""
+    drawing = (node for node in _nodes(function) if "seed2" in node.attr)
+    seeded = (node for node in drawing if node.attr["seed"].i or node.attr["seed2"].i)
+    return sorted({node.op for node in seeded})
 
 
 def has_side_effects(operations: Iterable[str]) -> bool:

@@ -10,11 +10,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 from dist_common import Executor, Group, Layout, Mode, Model, Rows, Topology, Tree, detect
+from dist_common.binding import runs_in_our_loop
 from dist_common.training import (
     QuickToClose,
     map_arrays,
     optimizers_of,
-    runs_in_our_loop,
     variables_of,
 )
 

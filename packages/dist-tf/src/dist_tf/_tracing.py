@@ -10,7 +10,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 from dist_common import setting
-from dist_common.training import hook, runs_in_our_loop
+from dist_common.binding import runs_in_our_loop
+from dist_common.training import hook
 
 from . import _keras
 

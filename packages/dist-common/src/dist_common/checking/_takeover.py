@@ -11,7 +11,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from .._contract import Model, Tree
-from ..training import FILE_FUNCTIONS, Trainer, first_batches, hook, runtime_for, variables_of
+from ..binding import first_batches, runtime_for
+from ..training import FILE_FUNCTIONS, Trainer, hook, variables_of
 from ._experiment import Experiment
 from ._runs import Run
 from ._sandbox import Sandbox

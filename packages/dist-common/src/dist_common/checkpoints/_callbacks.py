@@ -13,7 +13,7 @@ import numpy as np
 from .._contract import Model
 from ..training import _keras
 from . import _code, _randomness, _slots
-from ._reach import Reach, Slot
+from ._reach import Reach, Slot, is_variable
 from .storage import encode
 
 _CHANGES_MODEL = frozenset(
@@ -36,7 +36,9 @@ class Callbacks:
         self._known = [*self._parts, callbacks]
         reaches = self._look(name for name, _ in self._named())
         #: The user's that change the training, and so are part of the work.
-        self.steering = {name: found for name, found in reaches.items() if self._steers(name, found)}
+        self.steering = {
+            name: found for name, found in reaches.items() if self._steers(name, found)
+        }
         self.changes_model = any(map(self._changes_model, self.steering.values()))
         self._listeners = [name for name, found in reaches.items() if _holds_trial(found)]
         # One that keeps the best model must know how good it was.
@@ -84,7 +86,9 @@ class Callbacks:
     def _changes_model(self, reach: Reach) -> bool:
         stores = {name for code in reach.code for name in code.other_stores} - {_STOP}
         return bool(reach.names & _CHANGES_MODEL) or any(
-            name in vars(part) or hasattr(type(part), name) for name in stores for part in self._parts
+            name in vars(part) or hasattr(type(part), name)
+            for name in stores
+            for part in self._parts
         )
 
     @property
@@ -118,7 +122,9 @@ class Callbacks:
 
     def snapshot(self, reaches: dict[str, Reach]) -> dict[str, Any]:
         slots = self._slots(reaches)
-        steering = self._slots(reaches | dict.fromkeys(set(reaches) - set(self.steering), Reach({})))
+        steering = self._slots(
+            reaches | dict.fromkeys(set(reaches) - set(self.steering), Reach({}))
+        )
         lost = [
             name
             for name in _slots.changed(steering, self._after_begin)[1]
@@ -159,7 +165,9 @@ class Callbacks:
         """A pruner judges later trials by every epoch of the earlier ones."""
         for index, epoch in enumerate(history.get("epoch", ())):
             values = history["history"].items()
-            logs = {key: found[index] for key, found in values if len(found) == len(history["epoch"])}
+            logs = {
+                key: found[index] for key, found in values if len(found) == len(history["epoch"])
+            }
             for name in self._listeners:
                 self._by_name()[name].on_epoch_end(epoch, logs)
 
@@ -172,8 +180,8 @@ def _holds_trial(reach: Reach) -> bool:
 
 
 def _is_saved_otherwise(value: Any) -> bool:
-    kinds = keras.Variable, keras.Optimizer, keras.Layer, keras.Metric, io.IOBase
-    return isinstance(value, kinds) or hasattr(value, "assign_add")
+    kinds = keras.Optimizer, keras.Layer, keras.Metric, io.IOBase
+    return isinstance(value, kinds) or is_variable(value)
 
 
 def _has_own_state(callback: Any) -> bool:

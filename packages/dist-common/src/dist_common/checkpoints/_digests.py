@@ -61,7 +61,7 @@ def _row_hashes(array: Any) -> np.ndarray[Any, Any]:
 
 
 def of_collection(data: Any) -> str:
-    """Of an array, a table or a list that a stream reads from, whatever a shuffle has done to it."""
+    """Of an array, table or list that a stream reads from, however it has been shuffled."""
     if isinstance(data, dict):
         data = list(data.items())
     elif hasattr(data, "__array__"):

@@ -113,8 +113,8 @@ class Reach:
             self._visit_object(path, value)
 
     def _visit_object(self, path: str, value: Any) -> None:
-        kind = type(value)
-        if isinstance(value, keras.Variable) or hasattr(kind, "assign_add"):
+        kind: Any = type(value)
+        if is_variable(value):
             self.variables[path] = value
         elif isinstance(value, _GENERATORS):
             self.generators[path] = value
@@ -227,9 +227,9 @@ class Reach:
 
     def _hold(self, path: str, value: Any) -> None:
         self.functions.append(type(value))
-        base = _keras_base(type(value))
+        base = _keras_base(value.__class__)
         for kind in _own_classes(type(value)):
-            if hasattr(constructor := vars(kind).get("__init__"), "__code__"):
+            if isinstance(constructor := vars(kind).get("__init__"), types.FunctionType):
                 self.setup |= _code.read(inspect.unwrap(constructor).__code__).attributes
             overridden = {n for n in vars(kind) if not n.startswith("__") and hasattr(base, n)}
             self.names |= overridden - _IDLE
@@ -255,6 +255,11 @@ class Reach:
                     self._visit_function(f"{path}.{name}", function, is_method=True)
 
 
+def is_variable(value: Any) -> bool:
+    """Keras's, or the framework's own."""
+    return hasattr(type(value), "assign_add") and hasattr(type(value), "numpy")
+
+
 def is_clock(value: Any) -> bool:
     """Whether a number is a reading of the time, which says nothing about the work."""
     if not isinstance(value, float) or value.is_integer():
@@ -270,7 +275,7 @@ def _is_derived(name: str, value: Any) -> bool:
 
 
 @functools.lru_cache(1024)
-def _keras_base(kind: type) -> type | None:
+def _keras_base(kind: Any) -> type | None:
     return next((base for base in kind.__mro__ if base.__module__.startswith("keras.")), None)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ._randomness import digest_of
-from ._reach import Slot, is_clock
+from ._reach import Slot, is_clock, is_variable
 from .storage import encode
 
 _COLLECTIONS = list, set, collections.deque
@@ -17,8 +17,9 @@ _COLLECTIONS = list, set, collections.deque
 def plain(value: Any) -> tuple[bool, Any]:
     """Whether a checkpoint can hold it, and in what form."""
     value = list(value) if isinstance(value, _COLLECTIONS) else value
+    arrays: list[Any] = []
     try:
-        encode(value, arrays := [])
+        encode(value, arrays)
     except TypeError:
         return False, None
     # Variables are saved as such, and must stay what they are.
@@ -28,16 +29,20 @@ def plain(value: Any) -> tuple[bool, Any]:
 def _holds_variable(value: Any) -> bool:
     if isinstance(value, list | tuple | dict):
         return any(map(_holds_variable, value.values() if isinstance(value, dict) else value))
-    return hasattr(value, "assign_add")
+    return is_variable(value)
 
 
 def marks_of(slots: Mapping[str, Slot]) -> dict[str, Any]:
     """By which to tell later what has changed."""
     values = {name: slot.get() for name, slot in slots.items()}
-    return {name: digest_of(f[1]) if (f := plain(v))[0] else Slot(v, "") for name, v in values.items()}
+    return {
+        name: digest_of(f[1]) if (f := plain(v))[0] else Slot(v, "") for name, v in values.items()
+    }
 
 
-def changed(slots: Mapping[str, Slot], marks: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+def changed(
+    slots: Mapping[str, Slot], marks: Mapping[str, Any]
+) -> tuple[dict[str, Any], list[str]]:
     """The new values, and the names of those that cannot be saved."""
     values, lost = {}, []
     for name, slot in slots.items():

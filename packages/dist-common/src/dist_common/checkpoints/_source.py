@@ -4,6 +4,7 @@ A resume does not read the earlier epochs of a stream that starts over in each. 
 stream's random generators are set to what they were at each start and end of an epoch.
 """
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from typing import Any, final
@@ -34,6 +35,8 @@ class Source:
         x = unmarked(data)[0]
         self.is_per_process = is_marked(data)
         self.is_arrays = _keras.takes_arrays(x)
+        self.keeps_position = isinstance(x, Iterator)
+        self._arrays = keras.tree.flatten(unmarked(data)) if self.is_arrays else []
         self.reach = Reach({} if self.is_arrays else {"the input": x}, known=[model])
         self.draws, self.is_unseeded = _draws(self.reach)
         #: The digests of the first batches, as far as they have been read.
@@ -55,6 +58,15 @@ class Source:
         feed.epochs.watch = self._watched
         feed.epochs.at_boundaries(self._mark)
 
+    def arrays(self) -> list[Any]:
+        return [*self._arrays, *self.reach.data.values()]
+
+    def sample_from(self, feed: Feed) -> None:
+        """Takes the first batches from a feed that is opened for nothing else."""
+        feed.epochs.reset()
+        with contextlib.closing(feed):
+            self.first = feed.epochs.read_ahead(_FIRST_BATCHES, _digest)
+
     def _watched(self, batches: Iterator[Tree]) -> Iterator[Tree]:
         self._passes += 1
         return itertools.chain(self._head(batches, self._passes), batches)
@@ -62,7 +74,7 @@ class Source:
     def _head(self, batches: Iterator[Tree], number: int) -> Iterator[Tree]:
         is_first = self.latest is None and self._peeked is None
         for index, batch in enumerate(itertools.islice(batches, _FIRST_BATCHES if is_first else 1)):
-            digest = _digests.of_batch(batch.batch if isinstance(batch, Part) else batch)
+            digest = _digest(batch)
             self.latest = self.latest if index else (number, digest)
             self.first += [digest] * (is_first and len(self.first) == index)
             yield batch
@@ -136,6 +148,10 @@ class Source:
         return not (then and now) or then[0] != now[0] or then[1] == now[1]
 
 
+def _digest(batch: Tree | Part) -> str:
+    return _digests.of_batch(batch.batch if isinstance(batch, Part) else batch)
+
+
 def _copy(batch: Tree | Part) -> Tree | Part:
     """A generator may reuse its buffers."""
     if isinstance(batch, Part):
@@ -146,7 +162,9 @@ def _copy(batch: Tree | Part) -> Tree | Part:
 def _draws(reach: Reach) -> tuple[bool, bool]:
     """Whether a stream may draw random numbers, and whether without a seed."""
     names = " ".join([*reach.names, *reach.setup, *reach.words]).lower()
-    seeds = [s for v in reach.foreign.values() if parts.is_tf_data(v) for s in parts.tf_data_seeds(v)]
+    seeds = [
+        s for v in reach.foreign.values() if parts.is_tf_data(v) for s in parts.tf_data_seeds(v)
+    ]
     has_seed_generator = any(
         isinstance(part, keras.random.SeedGenerator)
         or (isinstance(part, keras.Layer) and parts.seed_generators_of(part))
@@ -158,9 +176,9 @@ def _draws(reach: Reach) -> tuple[bool, bool]:
         if callable(value) or hasattr(value, "sampler")
     }
     is_opaque = "torch" in libraries or not all(map(_code.is_framework, filter(None, libraries)))
-    if not (seeds or has_seed_generator or reach.generators or is_opaque):
-        if not any(word in names for word in _DRAWING):
-            return False, False
+    is_named = any(word in names for word in _DRAWING)
+    if not (seeds or has_seed_generator or reach.generators or is_opaque or is_named):
+        return False, False
     return True, (
         0 in seeds
         or any(code.makes_unseeded_generator for code in reach.code)

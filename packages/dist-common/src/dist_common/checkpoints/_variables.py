@@ -15,12 +15,20 @@ from ._reach import Reach
 
 def weights_of(model: Any, prefix: str = "") -> dict[str, Any]:
     """With the states of its seed generators."""
-    found = {}
+    found: dict[str, Any] = {}
     for index, layer in enumerate(_keras.layers_of(model)):
         seeds = [generator.state for generator in parts.seed_generators_of(layer)]
         for kind, variables in (("weight", parts.own_variables(layer)), ("seed", seeds)):
             found |= {f"{kind} {i} of {prefix}layer {index}": v for i, v in enumerate(variables)}
     return found
+
+
+def shapes_of(model: Any) -> dict[str, str]:
+    return {
+        f"weight {i} of layer {index}": f"{tuple(weight.shape)}"
+        for index, layer in enumerate(_keras.layers_of(model))
+        for i, weight in enumerate(parts.own_variables(layer))
+    }
 
 
 def own_optimizers(model: Model) -> dict[str, Any]:
@@ -78,6 +86,14 @@ class Variables:
 
     def outside_layers(self) -> dict[str, Any]:
         return dict(self._outside(keras.Layer))
+
+    def outside(self) -> dict[str, Any]:
+        """Keras's variables that belong neither to the model nor to an optimizer."""
+        inside = {
+            id(v) for part in (self._model, *self.optimizers().values()) for v in part.variables
+        }
+        found = _unique([*self._weights(), self.reach.variables]).items()
+        return {n: v for n, v in found if id(v) not in inside and isinstance(v, keras.Variable)}
 
     def optimizers(self) -> dict[str, Any]:
         return own_optimizers(self._model) | {

@@ -47,6 +47,7 @@ class Group:
         self._alarms: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._lookout: threading.Thread | None = None
         self._asides: dict[Link, queue.SimpleQueue[Any]] = {k: queue.SimpleQueue() for k in links}
+        self._savers: dict[Link, queue.SimpleQueue[Any]] = {k: queue.SimpleQueue() for k in links}
         self._state = threading.RLock()
         self._calls = 0
         self._left = False
@@ -85,8 +86,8 @@ class Group:
         """Like `gather`, for the thread that writes checkpoints while the others go on."""
         if self.rank:
             self._links[0].send("aside", value)
-            return list(self._asides[self._links[0]].get())
-        found = [value, *(inbox.get() for inbox in self._asides.values())]
+            return list(self._savers[self._links[0]].get())
+        found = [value, *(inbox.get() for inbox in self._savers.values())]
         for link in self._links:
             link.send("aside", found)
         return found
@@ -314,7 +315,7 @@ class Group:
                 self._offers.decline_below(content[0])
             self._inboxes[link].put(content[1:])
         elif kind == "aside":
-            self._asides[link].put(content)
+            self._savers[link].put(content)
         elif kind == "offer":
             self._note_offer(link.peer, *content)
         elif kind == "ruling":

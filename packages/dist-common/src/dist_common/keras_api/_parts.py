@@ -1,5 +1,6 @@
 """The private names by which a checkpoint looks into a model and its input."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -35,6 +36,23 @@ def own_variables(layer: Any) -> list[Any]:
     return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
+def array_of(variable: Any) -> Any:
+    return variable._value
+
+
+@contextlib.contextmanager
+def holding(arrays: list[tuple[Any, Any]]) -> Iterator[None]:
+    """Inside, each variable has that result of `array_of`. Unlike `assign`, it works in a trace."""
+    outer = [(variable, variable._value) for variable, _ in arrays]
+    for variable, array in arrays:
+        variable._value = array
+    try:
+        yield
+    finally:
+        for variable, array in outer:
+            variable._value = array
+
+
 def global_seed_generator() -> Any | None:
     return global_state.get_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR)
 
@@ -50,6 +68,15 @@ def compile_arguments(model: Model) -> dict[str, Any]:
 def recompile(model: Model, arguments: dict[str, Any]) -> None:
     """Keras's own `compile`, whatever a subclass has made of it."""
     BaseTrainer.compile(model, **arguments)
+
+
+def moving_averages(model: Model) -> list[tuple[Any, Any]]:
+    """Each weight, with the variable from which the end of `fit` overwrites it."""
+    fields = getattr(getattr(model.optimizer, "inner_optimizer", model.optimizer), "__dict__", {})
+    averages = fields.get("_model_variables_moving_average", ())
+    pairs = zip(fields.get("_trainable_variables", ()), averages, strict=False)
+    weights = set(map(id, model.weights))
+    return [(weight, mean) for weight, mean in pairs if mean is not None and id(weight) in weights]
 
 
 def graph_of(model: Any) -> Iterator[tuple[Any, Any]]:

@@ -1,6 +1,5 @@
-"""The part of dist-common that needs Keras: the one seam and the one loop."""
+"""The one loop, and what the backends share with it. Importing it loads Keras."""
 
-from ._binding import bind, install, runs_in_our_loop, runtime_for
 from ._keras import (
     BACKEND_RANDOM,
     FILE_FUNCTIONS,
@@ -12,7 +11,6 @@ from ._keras import (
 )
 from ._memory import is_out_of_memory
 from ._policy import policy_scope, restore_policy, set_policy
-from ._sampling import first_batches
 from ._state import agree_on_values, optimizers_of, state_bytes, variables_of, with_inner
 from ._tf_data import QuickToClose
 from ._trees import arrays_in, first_array, map_arrays, row_count, signature
@@ -24,12 +22,9 @@ __all__ = [
     "Trainer",
     "agree_on_values",
     "arrays_in",
-    "bind",
     "first_array",
-    "first_batches",
     "hook",
     "hook_once",
-    "install",
     "is_out_of_memory",
     "layers_of",
     "map_arrays",
@@ -38,8 +33,6 @@ __all__ = [
     "pythonify_logs",
     "restore_policy",
     "row_count",
-    "runs_in_our_loop",
-    "runtime_for",
     "set_policy",
     "signature",
     "state_bytes",

@@ -80,6 +80,9 @@ class Feed(ABC):
             left_over.clear()  # Training would have used these up.
         return first
 
+    def close(self) -> None:
+        self.epochs.abandon()
+
     def table(self) -> Tree | None:
         """All rows, if they are dense arrays."""
         return None

@@ -284,6 +284,7 @@ class Epochs(EpochIterator):
 
     open: Callable[[], Iterable[Any]]
     data_adapter: Any
+    _current_iterator: Iterator[Any] | None
 
     def __init__(self, **arguments: Any) -> None:
         # Under a distribution, adapters would split the data; here every batch is global.
@@ -298,8 +299,13 @@ class Epochs(EpochIterator):
 
     def at_boundaries(self, listener: Callable[[], None]) -> None:
         """Calls back before the input hears of each start and end of an epoch."""
+
+        def tell(stock: Callable[[], None]) -> None:
+            listener()
+            stock()
+
         for name in ("on_epoch_begin", "on_epoch_end"):
-            hook(self.data_adapter, name, lambda stock: (listener(), stock()))
+            hook(self.data_adapter, name, tell)
 
     def read_ahead(self, count: int, keep: Callable[[Any], Any]) -> list[Any]:
         """Begins the next epoch now. It still gets the batches that are returned here."""

@@ -16,11 +16,13 @@ from .._log import logger
 from .._meter import measured, meter
 from .._per_process import PerProcess, is_marked, unmarked
 from .._report import Report
+from ..checkpoints._fit import Checkpoints
+from ..checkpoints._inputs import Inputs
+from ..checkpoints._source import Source
 from ..data._own_batches import Distinct
 from ..loop._settings import check_same, settings_of_call
 from . import _keras
 from ._bound import Bound
-from ._checkpoints import Checkpoints
 from ._feed import Feed
 from ._inputs import one_batch, open_feed, split_validation
 from ._observers import runs_user_code
@@ -63,46 +65,43 @@ def fit(
     if (limit := keras.config.max_epochs()) and limit < epochs:
         warnings.warn(f"Limiting epochs to {limit}", stacklevel=2)
         epochs = limit
+    arguments = {
+        "batch_size": batch_size,
+        "validation_split": validation_split,
+        "shuffle": shuffle,
+        "class_weight": class_weight,
+        "initial_epoch": initial_epoch,
+        "steps_per_epoch": steps_per_epoch,
+        "validation_steps": validation_steps,
+        "validation_batch_size": validation_batch_size,
+        "validation_freq": validation_freq,
+    }
     if group.size > 1:
-        settings = settings_of_call(
-            batch_size=batch_size,
-            epochs=epochs,
-            validation_split=validation_split,
-            validation_data="given" if validation_data is not None else None,
-            shuffle=shuffle,
-            # Otherwise the chief's go with its data, from which they are often computed.
-            class_weight=class_weight if is_marked((x, y, sample_weight)) else None,
-            initial_epoch=initial_epoch,
-            steps_per_epoch=steps_per_epoch,
-            validation_steps=validation_steps,
-            validation_batch_size=validation_batch_size,
-            validation_freq=validation_freq,
-        )
-        check_same(settings, group, "the arguments of fit")
+        shared = arguments | {"validation_data": "given" if validation_data is not None else None}
+        if not is_marked((x, y, sample_weight)):
+            del shared["class_weight"]  # The chief's go with its data, from which they often come.
+        check_same(settings_of_call(epochs=epochs, **shared), group, "the arguments of fit")
     if validation_split and validation_data is None:
         data = x, y, sample_weight
         (x, y, sample_weight), validation_data = split_validation(data, validation_split)
     passes = max(1, epochs - initial_epoch)
+    source = Source((x, y, sample_weight), model) if bound.runtime.plan.checkpoint_dir else None
     feed = _feed(
         bound, x, y, sample_weight, batch_size, steps_per_epoch, passes, shuffle, class_weight
     )
     validation = None
     if validation_data is not None:
+        size = validation_batch_size or batch_size
         validation = _Validation(
-            bound, validation_data, validation_batch_size or batch_size, validation_steps, passes
+            bound, validation_data, size, validation_steps, validation_freq, passes
         )
     _, callbacks = _begin(bound, "train", feed, callbacks, verbose, epochs)
     model.stop_training = False
     checkpoints = None
-    if bound.runtime.plan.checkpoint_dir:
-        checkpoints = Checkpoints(
-            bound,
-            feed,
-            callbacks,
-            initial_epoch=initial_epoch,
-            shuffle=shuffle,
-            steps_per_epoch=steps_per_epoch,
-        )
+    if source:
+        with meter().doing("saving"):
+            inputs = Inputs(model, feed, source, validation)
+            checkpoints = Checkpoints(bound, inputs, callbacks, epochs, arguments)
     with checkpoints.active() if checkpoints else contextlib.nullcontext():
         callbacks.on_train_begin()
         remaining = range(_keras.first_epoch(model, initial_epoch), epochs)
@@ -123,7 +122,7 @@ def fit(
             if validation and _keras.should_validate(model, epoch, validation_freq):
                 validation_logs = validation.run(callbacks, refresh)
                 if checkpoints:
-                    checkpoints.after_validation(logs)
+                    checkpoints.after_steps()
                 logs.update(validation_logs)
             callbacks.on_epoch_end(epoch, logs)
             if runner.agree_to_stop():
@@ -145,7 +144,13 @@ class _Validation:
     """Goes through `model.evaluate`, which subclasses override, with the input opened once."""
 
     def __init__(
-        self, bound: Bound, data: Any, batch_size: int | None, steps: int | None, passes: int
+        self,
+        bound: Bound,
+        data: Any,
+        batch_size: int | None,
+        steps: int | None,
+        frequency: int | list[int],
+        passes: int,
     ) -> None:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(unmarked(data))
         x = PerProcess(x) if is_marked(data) else x
@@ -157,19 +162,30 @@ class _Validation:
             "batch_size": batch_size,
             "steps": steps,
         }
-        self._passes = passes
-        # Arrays are checked now, not an epoch later. A stream is left alone until it is due.
-        self._feed = self._open() if y is not None else None
-        self._has_run = False
+        self.frequency, self._passes = frequency, passes
+        has_folder = bound.runtime.plan.checkpoint_dir
+        self.source = Source((x, y, sample_weight), bound.model) if has_folder else None
+        self._feed: Feed | None = None
+        self._has_run, self._are_arrays = False, y is not None or _keras.takes_arrays(unmarked(x))
+        if y is not None:  # Arrays are checked now. A stream is left alone until it is due.
+            self.feed()
 
-    def _open(self) -> Feed:
+    def open_another(self) -> Feed:
         return _feed(self._bound, **self._arguments, passes=self._passes)
 
+    def feed(self) -> Feed:
+        if self._feed is None:
+            self._feed = self.open_another()
+            if self.source:
+                self.source.watch(self._feed)
+        return self._feed
+
     def run(self, callbacks: Any, refresh: bool) -> _keras.Logs:
-        if self._feed is None or (refresh and not self._has_run):
-            # Keras opens it now, after callbacks may have changed it.
+        if refresh and self._are_arrays and not self._has_run:
+            self._feed = None  # Keras opens them now, after callbacks may have changed them.
+        if self._feed is None:
             with self._bound.waits or contextlib.nullcontext():
-                self._feed = self._open()
+                self.feed()
         elif refresh:
             self._feed.refresh()
         self._bound.validation, self._has_run = self._feed, True

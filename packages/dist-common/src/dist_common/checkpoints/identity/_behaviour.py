@@ -25,13 +25,19 @@ _FLOAT32_ROUNDING = 2e-7
 
 
 def behaviour_of(
-    model: Model, topology: Topology, sample: Tree, variables: Sequence[Any], optimizers: Sequence[Any]
+    model: Model,
+    topology: Topology,
+    sample: Tree,
+    variables: Sequence[Any],
+    optimizers: Sequence[Any],
 ) -> Behaviour | None:
     """None where such a step cannot be taken, or would leave a trace."""
     executor = topology.executor(model, "train")
     if not isinstance(executor, TunableExecutor) or model.run_eagerly:
         return None
-    is_small = state_bytes(v for v in variables if isinstance(v, keras.Variable)) <= _MAX_STATE_BYTES
+    is_small = (
+        state_bytes(v for v in variables if isinstance(v, keras.Variable)) <= _MAX_STATE_BYTES
+    )
     if not is_small or not row_count(sample) or not is_dense(sample):
         return None
     batch = _made_up_batch(sample)
@@ -110,7 +116,9 @@ def _made_up(value: np.ndarray[Any, Any], is_optimizers: bool) -> np.ndarray[Any
     noise = _noise(value.shape, value.size)
     if value.ndim < 2:  # Variances have to be positive.
         return np.asarray(0.2 + 0.6 * noise, value.dtype)
-    return np.asarray((noise - 0.5) * 3 / math.sqrt(max(1, math.prod(value.shape[:-1]))), value.dtype)
+    return np.asarray(
+        (noise - 0.5) * 3 / math.sqrt(max(1, math.prod(value.shape[:-1]))), value.dtype
+    )
 
 
 def _change(before: np.ndarray[Any, Any], after: Any) -> list[float]:

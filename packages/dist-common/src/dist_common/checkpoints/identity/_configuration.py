@@ -24,10 +24,15 @@ _MAX_DEPTH = 12
 _IGNORED = ("name", "seed", "module", "registered_name", "shared_object_id", "verbose")
 _IGNORED_ENDINGS = ("initializer", "_seed")
 # What they write is put right on a resume, wherever it goes.
-_LOGGERS = tuple(
-    getattr(keras.callbacks, name)
-    for name in ("BackupAndRestore", "CSVLogger", "History", "LambdaCallback", "OrbaxCheckpoint")
-    + ("ProgbarLogger", "RemoteMonitor", "TensorBoard")
+_LOGGERS = (
+    keras.callbacks.BackupAndRestore,
+    keras.callbacks.CSVLogger,
+    keras.callbacks.History,
+    keras.callbacks.LambdaCallback,
+    keras.callbacks.OrbaxCheckpoint,
+    keras.callbacks.ProgbarLogger,
+    keras.callbacks.RemoteMonitor,
+    keras.callbacks.TensorBoard,
 )
 
 
@@ -117,19 +122,26 @@ def _entries(path: str, value: Any, depth: int = 0) -> Iterator[tuple[str, str]]
             yield from _entries(f"{path}.{key}", part, depth + 1)
     elif isinstance(value, Mapping | list | tuple) and depth < _MAX_DEPTH:
         is_dict = isinstance(value, Mapping)
-        items = sorted(value.items(), key=repr_of_key) if is_dict else list(enumerate(value))
+        items: list[Any] = (
+            sorted(value.items(), key=_by_key)
+            if isinstance(value, Mapping)
+            else list(enumerate(value))
+        )
         if all(np.isscalar(part) or part is None for _, part in items):
             words = (f"{_plain(key)}: " * is_dict + _plain(part) for key, part in items)
             yield path, f"[{', '.join(words)}]"
             return
-        yield path, f"[{', '.join(_plain(key) for key, _ in items)}]" if is_dict else f"{len(items)} items"
+        yield (
+            path,
+            f"[{', '.join(_plain(key) for key, _ in items)}]" if is_dict else f"{len(items)} items",
+        )
         for key, part in items:
             yield from _entries(f"{path}[{_plain(key)}]", part, depth + 1)
     else:
         yield path, _plain(value)
 
 
-def repr_of_key(item: tuple[Any, Any]) -> str:
+def _by_key(item: tuple[Any, Any]) -> str:
     return _plain(item[0])
 
 

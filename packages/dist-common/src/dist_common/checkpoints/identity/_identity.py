@@ -60,7 +60,9 @@ class Identity:
     def _schedules(self) -> dict[str, Any]:
         """One step shows a single point of a learning rate's schedule."""
         kind = keras.optimizers.schedules.LearningRateSchedule
-        return {n: part for n, part in self._variables.reach.parts.items() if isinstance(part, kind)}
+        return {
+            n: part for n, part in self._variables.reach.parts.items() if isinstance(part, kind)
+        }
 
     def _note_start(self) -> None:
         self.facts["start"] = origins(self._variables.at_start(), self._variables.holders())

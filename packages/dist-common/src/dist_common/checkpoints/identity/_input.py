@@ -25,7 +25,10 @@ def of_arrays(feed: Feed, in_any_order: bool) -> Input:
     ordered, unordered = _digests.of_rows(arrays_in(table))
     shapes = [[tuple(np.shape(a))[1:] for a in arrays_in(part)] for part in _as_parts(table)]
     content = unordered if in_any_order and not _randomness.is_script_seeded() else ordered
-    return {"size": f"{_keras.array_rows(adapter)} rows", "content": _digests.short(content, shapes)}
+    return {
+        "size": f"{_keras.array_rows(adapter)} rows",
+        "content": _digests.short(content, shapes),
+    }
 
 
 def _as_parts(table: Any) -> tuple[Any, ...]:

@@ -55,7 +55,8 @@ def _initialize(stock: Callable[..., None], variable: Any, initializer: Any) -> 
 
 def origins(variables: Mapping[str, Any], holders: Iterable[Any]) -> dict[str, str]:
     """Per variable. `holders` are the layers and seed generators that they belong to."""
-    layers, unseeded = {}, set()
+    layers: dict[int, Any] = {}
+    unseeded = set()
     for holder in holders:
         is_layer = isinstance(holder, keras.Layer)
         layers |= dict.fromkeys(map(id, parts.own_variables(holder) if is_layer else ()), holder)

@@ -12,6 +12,7 @@ import numpy as np
 from ..._contract import ShardStore, Topology
 from ..._log import logger
 from ..._meter import meter
+from ...cluster import Group
 from . import _folder, _frozen, _names, _pruning, _ranks
 from ._archive import encode
 from ._catalog import Summary
@@ -35,9 +36,9 @@ class Store:
     Where all ranks do, each writes and reads its own shards.
     """
 
-    def __init__(self, location: str, topology: Topology, read_only: bool = False) -> None:
+    def __init__(self, location: str, topology: Topology | None, read_only: bool = False) -> None:
         self._location, self._read_only = location, read_only
-        self._topology, self._group = topology, topology.group
+        self._topology, self._group = topology, topology.group if topology else Group()
         self._writing: Future[str | None] | None = None
         self._failure: str | None = None
         self._digests: dict[Any, str] = {}
@@ -121,7 +122,7 @@ class Store:
     def _copy(self, variables: Sequence[Any], changing: set[int]) -> Snapshot:
         snapshot, is_chief = Snapshot(), not self._group.rank
         for place, variable in enumerate(variables):
-            if self._topology.share_of(variable) < 1 and self._shards:
+            if self._topology and self._topology.share_of(variable) < 1 and self._shards:
                 value, copies = None, self._shards.own_shards(variable)
                 dtype = np.dtype(variable.dtype)
             else:
@@ -161,7 +162,7 @@ class Store:
     @functools.cached_property
     def _shards(self) -> ShardStore | None:
         """None where the chief has to handle whole variables."""
-        store = self._topology.shard_store()
+        store = self._topology.shard_store() if self._topology else None
         return store if store and self._is_shared() else None
 
     def _is_shared(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 from .._context import setting
 from .._contract import Model
 from .._per_process import PerProcess
-from . import _keras
+from ..training import _keras
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

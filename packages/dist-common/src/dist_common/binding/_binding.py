@@ -13,11 +13,13 @@ from .._contract import Model
 from .._per_process import unmarked
 from .._process import Process
 from .._runtime import Runtime, open_scope
+from ..checkpoints import _restore
+from ..checkpoints.identity import note_initializers
 from ..loop import _company, _compile_choices, _joint_adapt
-from . import _keras, _loop, _writers
-from ._bound import Bound
+from ..training import _keras, _loop, _writers
+from ..training._bound import Bound
+from ..training._policy import is_mixed, keep_outputs_in_float32, needs_float32
 from ._marks import lift_marks_for_overrides, with_marks_back
-from ._policy import is_mixed, keep_outputs_in_float32, needs_float32
 
 _METHODS = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
 # The value is opaque to saving, which walks attributes; copies go through saving and lose it.
@@ -32,6 +34,7 @@ def install(process: Process) -> None:
     installed, _process = _process is not None, process
     if installed:
         return
+    note_initializers()
     _writers.install(_runtime_of)
     _joint_adapt.install(lambda: _process.ambient() if _process else None)
     _keras.hook(*_keras.SET_DEFAULT_POLICY, _keras.set_default_policy)
@@ -59,6 +62,14 @@ def runtime_for(model: Model) -> Runtime:
     bound = _binding(model)
     assert bound is not None
     return bound.runtime
+
+
+def restore(model: Model, location: str, run: str | None) -> None:
+    """A model that was never in a scope stays unbound."""
+    if not isinstance(model, keras.Model):
+        raise TypeError(f"restore() got a {type(model).__name__}. Pass a keras.Model.")
+    bound = _binding(model)
+    _restore.restore(model, location, run, bound.runtime.topology if bound else None)
 
 
 def runs_in_our_loop(model: Model) -> bool:

@@ -5,12 +5,12 @@ import itertools
 from typing import Any
 
 from .._contract import Model, Part, Tree
-from . import _keras
+from ..training import _keras
+from ..training._feed import no_data
+from ..training._inputs import open_feed, split_validation
+from ..training._per_process_feed import join_parts
+from ..training._trees import map_arrays
 from ._binding import runtime_for
-from ._feed import no_data
-from ._inputs import open_feed, split_validation
-from ._per_process_feed import join_parts
-from ._trees import map_arrays
 
 
 def first_batches(model: Model, count: int, fit_arguments: dict[str, Any]) -> list[Tree]:

@@ -1,17 +1,27 @@
-"""What makes a `fit` call the same one as in an earlier run."""
+"""Checkpoints of formats 1 and 2, which know a fit only by its turn and a few shapes."""
 
 import itertools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
 
 from .._contract import Model
-from . import _keras
-from ._feed import Feed
+from ..training import _keras
+from ..training._feed import Feed
+from ..training._state import variables_of
+
+_ARGUMENTS = "initial_epoch", "shuffle", "steps_per_epoch"
 
 
-def identity_of(model: Model, feed: Feed, **arguments: Any) -> dict[str, Any]:
-    """In words, for the error. What cannot be known yet is left out, and is not compared."""
+def run_name(turn: int) -> str:
+    return f"fit-{turn:04d}"
+
+
+def identity_of(
+    model: Model, feed: Feed, arguments: Mapping[str, Any], epoch_before: int | None
+) -> dict[str, Any]:
+    """In the words of those formats. What cannot be known yet is left out."""
     adapter = feed.epochs.data_adapter
     identity = {
         "backend": keras.backend.backend(),
@@ -21,7 +31,8 @@ def identity_of(model: Model, feed: Feed, **arguments: Any) -> dict[str, Any]:
         "steps_per_execution": model.steps_per_execution,
         "optimizer": type(model.optimizer).__name__,
         "dtype policy": model.dtype_policy.name,
-        **{name: repr(value) for name, value in arguments.items()},
+        "end of the fit before": None if epoch_before is None else f"epoch {epoch_before + 1}",
+        **{name: repr(arguments[name]) for name in _ARGUMENTS},
     }
     if all(layer.built for layer in _keras.layers_of(model)):
         identity["layers"] = [type(layer).__name__ for layer in _keras.layers_of(model)]
@@ -34,16 +45,18 @@ def identity_of(model: Model, feed: Feed, **arguments: Any) -> dict[str, Any]:
     return identity
 
 
-def check_same(saved: dict[str, Any], current: dict[str, Any], folder: str) -> None:
-    differences = []
+def differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> Iterator[str]:
     for name in (name for name in current if saved.get(name, current[name]) != current[name]):
         before, now = saved[name], current[name]
         if isinstance(before, list):
             pairs = itertools.zip_longest(before, now, fillvalue="nothing")
             before, now = next(pair for pair in pairs if pair[0] != pair[1])
-        differences.append(f"{name}: {before} then, {now} now")
-    if differences:
-        raise ValueError(
-            f"The checkpoint in {folder} is of another run ({'; '.join(differences)}). Nothing "
-            "was changed. Undo the difference, or use another checkpoint_dir."
-        )
+        yield f"the {name} was {before} and is {now}"
+
+
+def names_for(model: Model, variables: Mapping[str, Any], count: int) -> list[str]:
+    """Today's names for `count` values in the order of those formats."""
+    names = {id(variable): name for name, variable in variables.items()}
+    known = (names.get(id(variable), variable.path) for variable in variables_of(model))
+    unknown = (f"variable {index}" for index in itertools.count())
+    return list(itertools.islice(itertools.chain(known, unknown), count))

@@ -1,0 +1,123 @@
+"""A fit's training and validation input together: told apart, and brought to a saved place."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any, Protocol, final
+
+import keras
+
+from .._contract import Model, Part, Tree
+from ..training import _keras
+from ..training._feed import Feed
+from ._source import Source
+from .identity import Identity
+
+_TRAINING, _VALIDATION = "training data", "validation data"
+
+
+class Validation(Protocol):
+    source: Source | None
+    frequency: int | list[int]
+
+    def feed(self) -> Feed:
+        """The one that validation reads, opened now if it has not been."""
+
+    def open_another(self) -> Feed: ...
+
+
+@final
+class Inputs:
+    def __init__(
+        self, model: Model, feed: Feed, source: Source, validation: Validation | None
+    ) -> None:
+        self._model, self.feed, self._source, self._validation = model, feed, source, validation
+        self._other = validation.source if validation else None
+        source.watch(feed)
+        self._sample: Tree | Part = None
+        self._is_ahead = False
+
+    @property
+    def draws(self) -> bool:
+        return self._source.draws
+
+    def holders(self) -> list[Any]:
+        """The objects and arrays that a callback might change."""
+        owners = (slot.owner for slot in self._source.reach.slots.values())
+        return [owner for owner in owners if isinstance(owner, keras.utils.PyDataset)]
+
+    def arrays(self) -> list[Any]:
+        return [*self._source.arrays(), *(self._other.arrays() if self._other else ())]
+
+    def describe(self, identity: Identity, shuffles: bool) -> None:
+        identity.add_input(_TRAINING, self.feed, self._source, shuffles)
+        if self._validation and self._other:
+            # Keras reads nothing of a stream until the first validation is due.
+            feed = self._validation.feed() if self._other.is_arrays else None
+            identity.add_input(_VALIDATION, feed, self._other, shuffles)
+
+    def add_first_batches(self, identity: Identity) -> None:
+        identity.add_first_batches(_TRAINING, self._source)
+        # What it draws depends on all that training has drawn before.
+        if self._other and not self._other.draws:
+            identity.add_first_batches(_VALIDATION, self._other)
+
+    def look_ahead(self) -> Tree | Part:
+        """Only where the folder holds a run that may be this one."""
+        self._sample, self._is_ahead = self._source.look_ahead(), not self._source.is_arrays
+        validation, other = self._validation, self._other
+        if validation and other and not other.is_arrays and not other.draws:
+            if other.keeps_position:
+                validation.feed()
+            else:
+                other.sample_from(validation.open_another())
+        return self._sample
+
+    def note_sample(self, batch: Tree | Part | None) -> None:
+        self._sample = batch if self._sample is None else self._sample
+
+    def sample(self) -> Tree | Part:
+        if self._sample is None:
+            self._sample = self._source.look_ahead()
+        return self._sample
+
+    def snapshot(self) -> dict[str, Any]:
+        return {
+            _TRAINING: self._source.snapshot(),
+            _VALIDATION: self._other and self._other.snapshot(),
+        }
+
+    def follow(self, saved: dict[str, Any]) -> None:
+        for name, source in ((_TRAINING, self._source), (_VALIDATION, self._other)):
+            if source and saved.get(name):
+                source.follow(saved[name])
+
+    def has_repeated(self, saved: dict[str, Any]) -> bool:
+        source = self._source
+        return source.is_unseeded or not saved or source.has_repeated(saved[_TRAINING])
+
+    def replay(self, epochs: Iterable[int], is_for_training: bool) -> None:
+        """Even a finished fit leaves a generator, or a shuffle, where the next one finds it."""
+        source, validation, other = self._source, self._validation, self._other
+        if not (is_for_training or source.keeps_position or source.draws):
+            if self._is_ahead:
+                self.feed.epochs.abandon()
+            return
+        is_moved = other and (other.keeps_position or other.draws)
+        for epoch in epochs:
+            self.replay_training()
+            if (
+                validation
+                and is_moved
+                and _keras.should_validate(self._model, epoch, validation.frequency)
+            ):
+                self._replay_validation(validation.feed())
+
+    def replay_training(self) -> None:
+        # A pass that is left in its middle would go on reading ahead, and drawing.
+        whole, self._is_ahead = self._is_ahead and self._source.draws, False
+        self.note_sample(self.feed.replay_epoch(whole))
+
+    def _replay_validation(self, feed: Feed) -> None:
+        feed.epochs.reset()
+        with contextlib.closing(feed):
+            feed.replay_epoch()
