@@ -194,10 +194,14 @@ def test_damaged_shards_fall_back_to_the_checkpoint_before(damage, run, tmp_path
     assert f"{Path(largest.stem).stem}.ckpt is damaged" in caplog.text
 
 
+def sample_model():
+    model = keras.Sequential([keras.Input((6,)), layers.Dense(1, kernel_initializer="ones")])
+    return compiled(model, optimizers.SGD(0.05, momentum=0.5), "mse")
+
+
 def sample_script(*extra):
     """What made the stored samples, which were stopped in the second epoch. Never change it."""
-    model = keras.Sequential([keras.Input((6,)), layers.Dense(1, kernel_initializer="ones")])
-    compiled(model, optimizers.SGD(0.05, momentum=0.5), "mse")
+    model = sample_model()
     return fit(model, epochs=3, callbacks=[callbacks.EarlyStopping("loss", patience=5), *extra])
 
 

@@ -68,7 +68,8 @@ def _misfit(run: Summary, model: Model) -> str | None:
 
 def _choose(runs: list[Summary], wanted: str | None, location: str, model: Model) -> str:
     listing = f"`keras-dist checkpoints {location}` lists the runs."
-    named = [run for run in runs if wanted is None or run.name == str(wanted).strip().lower()]
+    start = "" if wanted is None else f"{str(wanted).strip().lower()}-"
+    named = [run for run in runs if f"{run.name}-".startswith(start)]
     if not named:
         what = "no checkpoint. Check the path." if not runs else f"no run {wanted!r}. {listing}"
         raise FileNotFoundError(f"{location} holds {what}")

@@ -100,8 +100,8 @@ class State:
                 as_then = self._setup.while_tracing(
                     dict(zip(saved["names"], saved["variables"], strict=True))
                 )
-                for mode in ("train", "test"):
-                    bound.runner(mode).executor.while_tracing = as_then
+                for each in (bound.runner("train"), bound.runner("test")):
+                    each.executor.while_tracing = as_then
             runner.build(own_rows)
             if set(saved.get("names", ())) - set(self._variables_now()) and bound.model.run_eagerly:
                 runner.run_batch(sample)  # Only a step makes them, and all that it does is undone.

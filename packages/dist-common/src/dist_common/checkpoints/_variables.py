@@ -102,22 +102,17 @@ class Variables:
             for index, part in enumerate(with_inner(optimizer))
         }
 
-    def holders(self) -> list[Any]:
-        """Layers and seed generators."""
-        kinds = keras.Layer | keras.random.SeedGenerator
-        return [part for part in self.reach.parts.values() if isinstance(part, kinds)]
-
     def _weights(self) -> list[Mapping[str, Any]]:
         outside = self._outside(keras.Layer | keras.random.SeedGenerator)
         return [weights_of(self._model), *(variables_in(*item) for item in outside)]
 
-    def at_start(self) -> dict[str, Any]:
+    def at_start(self, callbacks: Iterable[Reach]) -> dict[str, Any]:
         """Those whose values bear on the result. An unused optimizer may or may not be built."""
         used = {n: o for n, o in self.optimizers().items() if np.asarray(o.iterations.numpy())}
         idle = [o.variables for n, o in self.optimizers().items() if n not in used]
         skipped = {id(v) for group in (*idle, self._model.metrics_variables) for v in group}
         groups = [*self._weights(), *(variables_in(*item) for item in used.items())]
-        found = _unique([*groups, self.reach.variables])
+        found = _unique([*groups, self.reach.variables, *map(held_by, callbacks)])
         return {name: variable for name, variable in found.items() if id(variable) not in skipped}
 
     def of_step(self) -> dict[str, Any]:

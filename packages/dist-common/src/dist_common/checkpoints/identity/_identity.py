@@ -50,7 +50,9 @@ class Identity:
             "settings": settings,
             "numbers": _digests.short(_own_code.numbers_of(reach), _own_code.constants_of(reach)),
             "code": _own_code.text_of(reach) if reach.code else None,
-            "steering": _digests.short([_own_code.text_of(found) for found in steering]),
+            "steering": _digests.short(
+                [(_own_code.text_of(r), _own_code.constants_of(r)) for r in steering]
+            ),
             "inputs": {},
         }
         self._is_complete = False
@@ -65,7 +67,11 @@ class Identity:
         }
 
     def _note_start(self) -> None:
-        self.facts["start"] = origins(self._variables.at_start(), self._variables.holders())
+        steering = self._callbacks.steering.values()
+        holders = [
+            part for reach in (self._variables.reach, *steering) for part in reach.parts.values()
+        ]
+        self.facts["start"] = origins(self._variables.at_start(steering), holders)
 
     def add_input(self, name: str, feed: Feed | None, source: Source, shuffles: bool) -> None:
         if feed and source.is_arrays:

@@ -23,7 +23,10 @@ def constants_of(reach: Reach) -> str:
 
 def _of_constant(value: Any) -> str | None:
     if not keras.ops.is_tensor(value) or isinstance(value, np.ndarray):
-        return _digests.of_collection(value)
+        # In a plain list of numbers, such as a table of rates, the order counts.
+        first = next(iter(value), None) if isinstance(value, list | tuple) else None
+        is_table = isinstance(first, int | float) or getattr(value, "ndim", None) == 1
+        return _digests.of_array(value) if is_table else _digests.of_collection(value)
     # What a trace has left behind has no value.
     has_value = hasattr(value, "numpy") or hasattr(type(value), "block_until_ready")
     return rounded(value) if has_value and "Tracer" not in type(value).__name__ else None

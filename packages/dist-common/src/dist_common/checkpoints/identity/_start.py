@@ -54,7 +54,7 @@ def _initialize(stock: Callable[..., None], variable: Any, initializer: Any) -> 
 
 
 def origins(variables: Mapping[str, Any], holders: Iterable[Any]) -> dict[str, str]:
-    """Per variable. `holders` are the layers and seed generators that they belong to."""
+    """Per variable. `holders` include the layers and seed generators that they belong to."""
     layers: dict[int, Any] = {}
     unseeded = set()
     for holder in holders:
