@@ -50,6 +50,7 @@ each_backend = nox.parametrize("backend", list(PACKAGES), ids=list(PACKAGES))
 def sync(session, *groups, backend=None):
     """Installs locked versions: dist-common and the facade, one backend at most, and `groups`."""
     packages = ["dist-facade", PACKAGES[backend]] if backend else ["dist-facade"]
+    groups += ("orbax",) * (backend == "jax" and "integration" in groups)
     session.run_install(
         *["uv", "sync", "--frozen", "--quiet", f"--python={session.virtualenv.location}"],
         *[f"--package={package}" for package in packages],
@@ -114,7 +115,7 @@ def lint(session):
 @nox.session
 def common(session):
     """dist-common and the facade, with no framework installed."""
-    sync(session, "unit")
+    sync(session, "unit", "stores")
     assert_absent(session, "jax", "tensorflow")
     session.run("pytest", "packages/dist-common", "packages/dist-facade", *session.posargs)
 
@@ -148,6 +149,14 @@ def ranks(session, backend):
     sync(session, "integration", backend=backend)
     cases = "test_ranks or test_replicas or batch_norm_short or one_left_over or on_batch_methods"
     session.run(*on_ranks(2), "integration_tests", "-k", cases, *session.posargs)
+
+
+@nox.session
+@each_backend
+def stores(session, backend):
+    """Checkpoints on S3 and GCS servers on loopback, with kills and outages."""
+    sync(session, "integration", "stores", backend=backend)
+    session.run("pytest", "integration_tests/test_object_stores.py", *session.posargs)
 
 
 @nox.session(reuse_venv=False)
@@ -306,9 +315,11 @@ def overheads(session, backend):
         nox.param("jax", ["--faults=50"], id="jax"),
         nox.param("tensorflow", ["--faults=50"], id="tensorflow"),
         nox.param("jax", ["--faults=16", "--shard"], id="jax-sharded"),
+        nox.param("jax", ["--faults=16", "--shard", "--storage=s3"], id="jax-sharded-s3"),
+        nox.param("tensorflow", ["--faults=16", "--storage=s3"], id="tensorflow-s3"),
     ],
 )
 def chaos(session, backend, options):
     """Seeded faults in a two-process job, each followed by a resume."""
-    sync(session, "integration", backend=backend)
+    sync(session, "integration", "stores", backend=backend)
     session.run("pytest", "integration_tests/test_chaos.py", "-s", *options, *session.posargs)

@@ -29,6 +29,7 @@ def pytest_addoption(parser):
     parser.addoption("--recipe", choices=RECIPES, help="force this recipe wherever it is allowed")
     parser.addoption("--examples", type=int, default=6, help="cases per property test")
     parser.addoption("--programs", default="", help="to launch: names with commas, or `all`")
+    parser.addoption("--storage", choices=["s3", "gs"], help="for the chaos test, not a disk")
     parser.addoption("--faults", type=int, default=4, help="how many the chaos test sends")
 
 

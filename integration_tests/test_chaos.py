@@ -7,9 +7,11 @@ import time
 import zipfile
 from collections import Counter
 
+import fsspec
 import psutil
 import pytest
 
+from . import servers
 from .harness import run_python
 from .test_jobs import JOBS, LAUNCH
 
@@ -20,9 +22,20 @@ KINDS, PLACES = (
 )
 
 
+@pytest.fixture
+def storage(request, tmp_path):
+    """The job's checkpoint folder, and a file system that sees it."""
+    if scheme := request.config.getoption("storage"):
+        with servers.serving(scheme) as server:
+            yield server.new_folder(), server.files
+    else:
+        yield tmp_path / "run", fsspec.filesystem("file")
+
+
 @pytest.mark.fresh_process
 @pytest.mark.timeout(0)
-def test_every_fault_ends_the_job_and_the_next_run_is_exact(request, tmp_path):
+def test_every_fault_ends_the_job_and_the_next_run_is_exact(request, storage, tmp_path):
+    run, files = storage
     count, shard = request.config.getoption("faults"), request.config.getoption("shard")
 
     def launch(folder, epochs, fault=None):
@@ -48,7 +61,7 @@ def test_every_fault_ends_the_job_and_the_next_run_is_exact(request, tmp_path):
     for kind, place in itertools.islice(schedule, count):
         rank = 0 if place == "save" and not shard else rng.randrange(2)
         fault = {"kind": kind, "place": place, "rank": rank, "moment": rng.random()}
-        finished, digests = launch("run", epochs, fault)
+        finished, digests = launch(run, epochs, fault)
         seconds = time.time() - float((tmp_path / "struck").read_text())
         (tmp_path / "struck").unlink()
         slowest[kind] = max(slowest[kind], seconds)
@@ -59,13 +72,13 @@ def test_every_fault_ends_the_job_and_the_next_run_is_exact(request, tmp_path):
         logged += digests.items()
         assert "is damaged" not in finished.stderr, fault
         assert all(reference[epoch] == digest for epoch, digest in digests.items()), fault
-        for path in (tmp_path / "run").glob("*.ckpt"):
-            with zipfile.ZipFile(path) as archive:
+        for path in files.glob(f"{run}/*.ckpt"):
+            with files.open(path) as file, zipfile.ZipFile(file) as archive:
                 assert archive.testzip() is None
         environments = (p.info["environ"] or {} for p in psutil.process_iter(["environ"]))
         assert not any(found.get("CHAOS") == str(tmp_path) for found in environments)
-    last = launch("run", epochs)[1]
+    last = launch(run, epochs)[1]
     assert last[epochs - 1] == reference[epochs - 1]
     assert min(last) > 0
-    assert any(tmp_path.glob("run/*.shards")) == shard
+    assert any(files.glob(f"{run}/*.shards")) == shard
     print(f"{count} faults, {len(logged)} epochs checked; most seconds to end: {dict(slowest)}")

@@ -88,7 +88,7 @@ def saving():
             dist.scope(checkpoint_dir=folder, checkpoint_every=0) as runtime,
         ):
             fit(epochs)
-            saves = int(max(Path(folder).glob("*.ckpt")).stem[-6:])
+            saves = int(max(Path(folder).glob("*.ckpt")).name.split(".")[0][-6:])
         seconds = runtime.report.seconds
         share = seconds.saving / seconds.total
         print(f"saving {name}: {saves} saves in {seconds.total:.0f} s held up {share:.2%} of it")

@@ -49,12 +49,11 @@ arm("start-up", 3)
 import dist_facade as dist
 import keras
 import numpy as np
-from dist_common.checkpoints.storage import Store
 from dist_common.training import _checkpoints
 
 # Saving half of the time, the job meets most faults with a save under way.
 _checkpoints._SPACING = 1
-write_array, save = np.lib.format.write_array, Store.save
+write_array = np.lib.format.write_array
 
 
 def write_slowly(*args, **kwargs):
@@ -65,15 +64,7 @@ def write_slowly(*args, **kwargs):
     write_array(*args, **kwargs)
 
 
-def save_shards(*args, **kwargs):
-    arm("save", 0.1)
-    save(*args, **kwargs)
-
-
-if dist.runtime().plan.layout.shard:
-    Store.save = save_shards
-else:
-    np.lib.format.write_array = write_slowly
+np.lib.format.write_array = write_slowly
 
 
 class Witness(keras.callbacks.Callback):

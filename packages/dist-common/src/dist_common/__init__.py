@@ -24,6 +24,7 @@ from ._contract import (
 )
 from ._facts import Facts, detect
 from ._hardware import Gpu, Hardware, Tpu, cpu_cores, detect_hardware
+from ._location import any_folder
 from ._log import logger
 from ._peers import check_same_layout, own_gpus
 from ._per_process import PerProcess
@@ -64,6 +65,7 @@ __all__ = [
     "Tpu",
     "Tree",
     "TunableExecutor",
+    "any_folder",
     "cache_folder",
     "check_same_layout",
     "cpu_cores",

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import wrapt
 from dist_common import checking
-from dist_common.cluster import PREEMPTED
+from dist_common.checkpoints.storage import use_job_seed
+from dist_common.cluster import PREEMPTED, detect_cluster
 from dist_common.launching import LIFELINE
 from dist_common.ranks import note_failing_exit
 
@@ -24,6 +25,8 @@ def main() -> None:
         target=_die_with_launcher, args=(int(os.environ.pop(LIFELINE)),), daemon=True
     ).start()
     sys.path.insert(0, str(Path.cwd() if job["module"] else Path(script).resolve().parent))
+    if job.get("seed") is not None:
+        use_job_seed(job["seed"], detect_cluster().rank)
     take_over = None
     if "check" in job:
         script = script if job["module"] else str(Path(script).absolute())

@@ -164,6 +164,7 @@ class Checkpoints(Pauses):
         def describe() -> dict[str, Any]:
             recipes = {mode: self._bound.runner(mode).recipe for mode in ("train", "test")}
             return {
+                "facts": {"phase": phase, "epoch": self._epoch, "step": step},
                 "identity": self._identity,
                 "phase": phase,
                 "epoch": self._epoch,

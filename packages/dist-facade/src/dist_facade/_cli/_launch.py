@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import click
-from dist_common import Request, detect
+from dist_common import Cluster, Request, detect
+from dist_common.checkpoints.storage import find_job_seed, keep_job_seed
 from dist_common.launching import Hosts, plan_tasks, supervise
 
 from .._backend import choose_backend
@@ -28,7 +29,7 @@ Examples:
 @_options.precision_option
 @click.option("--no-tune", is_flag=True, help="Run every step as stock Keras does.")
 @_options.shard_option
-@click.option("--checkpoint-dir", metavar="FOLDER", help="Save progress here, and resume from it.")
+@click.option("--checkpoint-dir", metavar="FOLDER", help="Save and resume here; also s3://, gs://.")
 @click.option("--checkpoint-every", type=float, help="The least seconds between two saves.")
 @click.option("--profile-dir", metavar="FOLDER", help="Write a trace of a few steps here.")
 @click.option("--gpu-memory-growth", is_flag=True, help="Take GPU memory on demand.")
@@ -70,10 +71,26 @@ def launch(
         # Without -n, a process that a scheduler started keeps the place that it was given.
         where = Hosts.of(facts.cluster) if processes else Hosts()
         where = where if hosts is None else Hosts.parse(hosts, host_rank)
+        seed = _job_seed(request, not where.rank if hosts else _is_chief(facts.cluster))
         code = supervise(
-            command(options={name: getattr(request, name) for name in given}),
+            command(options={name: getattr(request, name) for name in given}, seed=seed),
             lambda: plan_tasks(processes or 1, ps, where, facts.hardware),
             log_dir,
             max_restarts,
         )
     sys.exit(code)
+
+
+def _is_chief(cluster: Cluster) -> bool:
+    """Every task of a parameter-server job has rank 0, and so has an evaluator."""
+    chiefs = ("chief",) if cluster.has_parameter_servers else ("chief", "worker")
+    return cluster.rank == 0 and cluster.task[0] in chiefs
+
+
+def _job_seed(request: Request, is_chiefs_host: bool) -> int | None:
+    if request.checkpoint_dir is None:
+        return None
+    try:
+        return (keep_job_seed if is_chiefs_host else find_job_seed)(str(request.checkpoint_dir))
+    except RuntimeError as error:
+        raise click.ClickException(str(error)) from None

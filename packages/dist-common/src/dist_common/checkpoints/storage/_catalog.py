@@ -119,10 +119,11 @@ class Catalog:
         self._headers[name] = listing.entries[name], header
 
     def has_checkpoint(self, run: str) -> bool:
-        """As of the latest listing, if the folder cannot be listed now."""
+        """An object store that has just failed is not asked again: its latest listing counts."""
         with self.lock:
-            with contextlib.suppress(StorageFailure):
-                self.look()
+            if self.folder.path:
+                with contextlib.suppress(StorageFailure):
+                    self.look()
             return bool(self._latest and self._latest.checkpoints(run))
 
     def new_run(self) -> str:

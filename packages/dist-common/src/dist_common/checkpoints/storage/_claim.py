@@ -4,6 +4,7 @@ The files are safe without this. So where no lock can tell, the newcomer goes ah
 """
 
 import contextlib
+import errno
 import fcntl
 import hashlib
 import os
@@ -36,7 +37,9 @@ class Claim:
             return
         self.close()
         self._folder.create()
-        if self._folder.path is None or not self._take(self._folder.path / _LOCK):
+        with self._folder.reporting():
+            is_held = self._folder.path is not None and self._take(self._folder.path / _LOCK)
+        if not is_held:
             digest = hashlib.sha256(os.fsencode(self._folder.location)).hexdigest()[:32]
             try:
                 self._take(cache_folder("claims") / f"{digest}.lock")
@@ -50,18 +53,19 @@ class Claim:
         self._held = None
 
     def _take(self, path: Path) -> bool:
-        """False where the file system has no locks."""
+        """False if that lock says nothing."""
         host = socket.gethostname()
         try:
             self._held = path, os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
             if _lock(self._held[1]):
-                os.ftruncate(self._held[1], 0)
-                os.write(self._held[1], host.encode())
+                with contextlib.suppress(OSError):  # A full disk must not stop the training.
+                    os.ftruncate(self._held[1], 0)
+                    os.write(self._held[1], host.encode())
                 return True
             holder = os.read(self._held[1], 256).decode(errors="replace")
         except OSError as error:
             self.close()
-            if error.errno in UNSUPPORTED:
+            if error.errno in (*UNSUPPORTED, errno.ENOSPC, errno.EDQUOT):
                 return False
             raise
         self.close()

@@ -34,12 +34,12 @@ class Disk(Folder):
         self.location, self.path = location, Path(location)
 
     def create(self) -> None:
-        with self._reporting():
+        with self.reporting():
             self.path.mkdir(parents=True, exist_ok=True)
 
     def entries(self, subfolder: str = "") -> dict[str, Entry] | None:
         prefix, found = subfolder and f"{subfolder}/", {}
-        with self._reporting():
+        with self.reporting():
             try:
                 listing = list(os.scandir(self.path / subfolder))
             except FileNotFoundError:
@@ -55,7 +55,7 @@ class Disk(Folder):
     def writing(self, name: str) -> Iterator[IO[bytes]]:
         path = self.path / name
         draft = self.path / f"{name}.{secrets.token_hex(4)}{PARTIAL}"
-        with self._reporting():
+        with self.reporting():
             path.parent.mkdir(parents=True, exist_ok=True)
             try:
                 with _synced(draft) as file:
@@ -66,7 +66,7 @@ class Disk(Folder):
             _sync_folder(path.parent)
 
     def delete(self, name: str) -> None:
-        with self._reporting():
+        with self.reporting():
             if name.endswith(PARTIAL):  # What it hides must go first.
                 (self.path / name.removesuffix(PARTIAL)).unlink(missing_ok=True)
             (self.path / name).unlink(missing_ok=True)

@@ -79,14 +79,15 @@ class Folder(ABC):
 
     @contextlib.contextmanager
     def _needing(self, name: str) -> Iterator[None]:
-        with self._reporting():
+        with self.reporting():
             try:
                 yield
             except FileNotFoundError:
                 raise Damage(f"{name} is missing") from None
 
     @contextlib.contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def reporting(self) -> Iterator[None]:
+        """Turns the storage's own errors into `StorageFailure`."""
         try:
             yield
         except (Damage, StorageFailure):

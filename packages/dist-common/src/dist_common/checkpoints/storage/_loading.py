@@ -11,7 +11,7 @@ from . import _format_2
 from ._archive import as_damage, decode, open_archive, read_manifest
 from ._folder import Damage, patiently
 from ._pieces import PIECES, Outside, Piece, PieceReader, everything
-from ._ranks import on_all, on_chief
+from ._ranks import all_see, on_all, on_chief
 from ._site import Site
 
 Content: TypeAlias = dict[str, Any]
@@ -19,9 +19,7 @@ Content: TypeAlias = dict[str, Any]
 
 @final
 class Loader:
-    """`shards` gives what spreads a variable over the devices, if every rank can read its own."""
-
-    def __init__(self, site: Site, group: Group, shards: Callable[[], ShardStore | None]) -> None:
+    def __init__(self, site: Site, group: Group, shards: ShardStore | None) -> None:
         self._site, self._group, self._shards = site, group, shards
         self._damaged: dict[str, str] = {}
 
@@ -57,13 +55,17 @@ class Loader:
         group = self._group
         content, outside = on_chief(group, lambda: patiently(lambda: self._read_file(name)))
         if outside:
-            self._fill(content, lambda store: self._read_sharded(outside, store))
+            self._fill(name, content, lambda store: self._read_sharded(outside, store))
         if old := content.pop("shards", None):
-            self._fill(content, lambda store: self._read_format_2(store, *old))
+            self._fill(name, content, lambda store: self._read_format_2(store, *old))
         return content
 
-    def _fill(self, content: Content, read: Callable[[ShardStore | None], dict[int, Any]]) -> None:
-        store = self._shards()
+    def _fill(
+        self, name: str, content: Content, read: Callable[[ShardStore | None], dict[int, Any]]
+    ) -> None:
+        """Each rank reads its own shards if all can. Otherwise the chief sends whole arrays."""
+        spreads = self._shards and all_see(self._group, self._site.folder, name)
+        store = self._shards if spreads else None
         found = (on_all if store else on_chief)(self._group, lambda: patiently(lambda: read(store)))
         for place, array in found.items():
             content["variables"][place] = array

@@ -10,6 +10,7 @@ from ._folder import Damage, Folder, patiently
 T = TypeVar("T")
 
 CALL = "a checkpoint"
+_SEEING_SECONDS = 10.0
 _KINDS = (Damage, OSError, ValueError, RuntimeError)
 
 
@@ -32,26 +33,26 @@ def on_all(group: Group, work: Callable[[], T]) -> T:
     return cast(T, result)
 
 
-def all_reach(group: Group, folder: Folder) -> bool:
-    """Whether each rank sees a file that the chief has just written."""
-    if group.size == 1:
-        return True
+def all_see(group: Group, folder: Folder, name: str) -> bool:
+    """Whether each rank can open that file. If not, the chief reads and writes for all."""
 
+    def sees() -> bool:
+        with folder.reading(name):
+            return True
+
+    seen = group.rank == 0 or _outcome(lambda: patiently(sees, _SEEING_SECONDS))[0]
+    return all(group.gather(seen, CALL))
+
+
+def all_reach(group: Group, folder: Folder) -> bool:
     def write() -> str:
         with folder.writing(name := f"keras-dist.{secrets.token_hex(8)}.probe"):
             return name
 
-    def sees() -> bool:
-        try:
-            with folder.reading(probe):
-                return True
-        except (Damage, RuntimeError):  # Then the chief does this rank's reading and writing.
-            return False
-
     probe = on_chief(group, lambda: patiently(write))
-    seen = group.gather(sees(), CALL)
+    seen = all_see(group, folder, probe)
     on_chief(group, lambda: patiently(lambda: folder.delete(probe)))
-    return all(seen)
+    return seen
 
 
 def _outcome(work: Callable[[], T]) -> tuple[T | None, Exception | None]:

@@ -5,7 +5,8 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import final
 
-from ._catalog import Catalog
+from ._bucket import Bucket
+from ._catalog import Catalog, Summary
 from ._claim import Claim
 from ._disk import Disk
 from ._folder import Folder
@@ -19,13 +20,21 @@ class Site:
         self.claim = Claim(self.folder)
         self.catalog = Catalog(self.folder)
         self.frozen = FrozenFiles(self.folder)
+        #: Whether all ranks of this process's job reach the folder, once that is known.
+        self.is_shared: bool | None = None
 
 
 _sites: dict[str, Site] = {}
 
 
 def open_folder(location: str) -> Folder:
-    return Disk(location)
+    return Bucket(location) if "://" in location else Disk(location)
+
+
+def runs_in(location: str) -> list[Summary] | None:
+    """Changes nothing, and works while a job is writing. None if there is no such folder."""
+    folder = open_folder(location)
+    return None if folder.entries() is None else Catalog(folder).summaries()
 
 
 def site_at(location: str) -> Site:

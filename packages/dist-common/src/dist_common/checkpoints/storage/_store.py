@@ -1,7 +1,6 @@
 """The checkpoints in one folder, for all ranks together."""
 
 import copy
-import functools
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
@@ -9,7 +8,7 @@ from typing import Any, TypeVar, final
 
 import numpy as np
 
-from ..._contract import ShardStore, Topology
+from ..._contract import Topology
 from ..._log import logger
 from ..._meter import meter
 from . import _folder, _frozen, _names, _pruning, _ranks
@@ -18,7 +17,7 @@ from ._catalog import Summary
 from ._folder import patiently
 from ._loading import Content, Loader
 from ._saving import Block, Save, Snapshot
-from ._site import Site, site_at, writer
+from ._site import site_at, writer
 
 T = TypeVar("T")
 
@@ -36,17 +35,14 @@ class Store:
     """
 
     def __init__(self, location: str, topology: Topology, read_only: bool = False) -> None:
-        self._location, self._read_only = location, read_only
+        self._site, self._read_only = site_at(location), read_only
         self._topology, self._group = topology, topology.group
+        self._shards = topology.shard_store()
         self._writing: Future[str | None] | None = None
         self._failure: str | None = None
         self._digests: dict[Any, str] = {}
         #: When the latest save ended, and how long it took. None while one is under way.
         self.latest: tuple[float, float] | None = time.monotonic(), 0.0
-
-    @property
-    def _site(self) -> Site:
-        return site_at(self._location)
 
     def on_chief(self, work: Callable[[], T]) -> T:
         """Its result, or its error, on every rank."""
@@ -62,6 +58,8 @@ class Store:
             found[:] = self._site.catalog.summaries()
 
         self.on_chief(lambda: patiently(look))
+        if self._shards and not self._read_only:
+            self._is_shared()  # Now, so that no outage can stop a save from being begun.
         return found
 
     def new_name(self) -> str:
@@ -69,7 +67,7 @@ class Store:
 
     def load(self, name: str) -> Content:
         """The content of the run's newest checkpoint that is whole."""
-        return Loader(self._site, self._group, lambda: self._shards).newest(name)
+        return Loader(self._site, self._group, self._shards).newest(name)
 
     def remove(self, name: str) -> None:
         """Files of formats 1 and 2 stay."""
@@ -116,12 +114,12 @@ class Store:
     def _check_writable(self, name: str) -> None:
         _names.number_of(name)
         if self._read_only:
-            raise RuntimeError(f"{self._location} was opened to be read, so {name} stays as it is.")
+            raise RuntimeError(f"{name} cannot be changed: its folder was opened to be read.")
 
     def _copy(self, variables: Sequence[Any], changing: set[int]) -> Snapshot:
         snapshot, is_chief = Snapshot(), not self._group.rank
         for place, variable in enumerate(variables):
-            if self._topology.share_of(variable) < 1 and self._shards:
+            if self._topology.share_of(variable) < 1 and self._shards and self._is_shared():
                 value, copies = None, self._shards.own_shards(variable)
                 dtype = np.dtype(variable.dtype)
             else:
@@ -158,11 +156,7 @@ class Store:
             return "An earlier checkpoint of this run stands."
         return "This run has no checkpoint to resume from."
 
-    @functools.cached_property
-    def _shards(self) -> ShardStore | None:
-        """None where the chief has to handle whole variables."""
-        store = self._topology.shard_store()
-        return store if store and self._is_shared() else None
-
     def _is_shared(self) -> bool:
-        return _ranks.all_reach(self._group, self._site.folder)
+        if self._site.is_shared is None and self._group.size > 1:
+            self._site.is_shared = _ranks.all_reach(self._group, self._site.folder)
+        return self._group.size == 1 or bool(self._site.is_shared)
