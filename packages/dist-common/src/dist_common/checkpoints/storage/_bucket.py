@@ -144,4 +144,6 @@ def _gcs() -> Any:
     # The default class asks a second service, over gRPC, what kind of bucket this is.
     from gcsfs.core import GCSFileSystem
 
-    return GCSFileSystem(**_UNCACHED)
+    files = GCSFileSystem(**_UNCACHED)
+    files.call = functools.partial(files.call, timeout=_REQUEST_SECONDS)
+    return files
