@@ -11,6 +11,7 @@ import numpy as np
 from ..._contract import Topology
 from ..._log import logger
 from ..._meter import meter
+from ...cluster import Group
 from . import _folder, _frozen, _names, _pruning, _ranks
 from ._archive import encode
 from ._catalog import Summary
@@ -34,10 +35,10 @@ class Store:
     Where all ranks do, each writes and reads its own shards.
     """
 
-    def __init__(self, location: str, topology: Topology, read_only: bool = False) -> None:
+    def __init__(self, location: str, topology: Topology | None, read_only: bool = False) -> None:
         self._site, self._read_only = site_at(location), read_only
-        self._topology, self._group = topology, topology.group
-        self._shards = topology.shard_store()
+        self._topology, self._group = topology, topology.group if topology else Group()
+        self._shards = topology.shard_store() if topology else None
         self._writing: Future[str | None] | None = None
         self._failure: str | None = None
         self._digests: dict[Any, str] = {}
@@ -119,7 +120,8 @@ class Store:
     def _copy(self, variables: Sequence[Any], changing: set[int]) -> Snapshot:
         snapshot, is_chief = Snapshot(), not self._group.rank
         for place, variable in enumerate(variables):
-            if self._topology.share_of(variable) < 1 and self._shards and self._is_shared():
+            is_sharded = self._topology and self._topology.share_of(variable) < 1
+            if is_sharded and self._shards and self._is_shared():
                 value, copies = None, self._shards.own_shards(variable)
                 dtype = np.dtype(variable.dtype)
             else:
