@@ -33,6 +33,7 @@ def pytest_addoption(parser):
     parser.addoption("--examples", type=int, default=6, help="cases per property test")
     parser.addoption("--programs", default="", help="to launch: names with commas, or `all`")
     parser.addoption("--exhaustive", action="store_true", help="also the tests marked so")
+    parser.addoption("--storage", choices=["s3", "gs"], help="for the chaos test, not a disk")
     parser.addoption("--faults", type=int, default=4, help="how many the chaos test sends")
 
 
