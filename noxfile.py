@@ -153,6 +153,17 @@ def ranks(session, backend):
 
 @nox.session
 @each_backend
+def reruns(session, backend):
+    """Every edit of a script on a used folder, every kind of state, and killed searches."""
+    sync(session, "integration", backend=backend)
+    session.install("keras-tuner>=1.4.8", "optuna>=4", "six")  # KerasTuner forgets the last.
+    files = ["long_reruns.py", "test_identity.py", "test_resumed_state.py", "test_signals.py"]
+    options = ["--exhaustive", "--num-devices=1", "--numprocesses=auto", *session.posargs]
+    session.run("pytest", *(f"integration_tests/{file}" for file in files), *options)
+
+
+@nox.session
+@each_backend
 def stores(session, backend):
     """Checkpoints on S3 and GCS servers on loopback, with kills and outages."""
     sync(session, "integration", "stores", backend=backend)

@@ -94,6 +94,20 @@ def saving():
         print(f"saving {name}: {saves} saves in {seconds.total:.0f} s held up {share:.2%} of it")
 
 
+def short_fits():
+    """The cost of a call must not grow with the calls before it."""
+    workload = CPU_MODELS["tabular"]
+    x, y = (array[:32] for array in workload.data())
+    with tempfile.TemporaryDirectory() as folder:
+        for place, calls in ((None, 400), (folder, 2000)):
+            with dist.scope(checkpoint_dir=place):
+                model = workload.compiled()
+            seconds = timeit.repeat(lambda m=model: m.fit(x, y, verbose=0), number=1, repeat=calls)
+            early, late = (1000 * statistics.median(s) for s in (seconds[100:200], seconds[-100:]))
+            files = len(list(Path(folder).glob("*.ckpt")))
+            print(f"{calls} short fits: {early:.1f} ms early, {late:.1f} ms late, {files} files")
+
+
 def starting():
     def python(*arguments):
         return lambda: subprocess.run([sys.executable, *arguments], capture_output=True, check=True)
@@ -118,5 +132,11 @@ def starting():
 if __name__ == "__main__":
     logging.getLogger("keras_dist").setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory() as os.environ["KERAS_DIST_CACHE_DIR"]:
-        for part in sys.argv[1:] or ["small_calls", "measuring", "saving", "starting"]:
+        for part in sys.argv[1:] or [
+            "small_calls",
+            "measuring",
+            "saving",
+            "short_fits",
+            "starting",
+        ]:
             globals()[part]()

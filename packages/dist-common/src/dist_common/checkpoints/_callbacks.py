@@ -20,7 +20,7 @@ _CHANGES_MODEL = frozenset(
     {
         *("assign", "assign_add", "assign_sub", "set_weights", "load_weights", "reset_states"),
         *("compile", "make_train_function", "enable_lora", "reset_state", "apply_gradients"),
-        *("fit", "train_on_batch", "set_learning_rate"),
+        *("train_on_batch", "set_learning_rate"),
     }
 )
 _SAVES_MODEL = frozenset({"save", "save_weights", "export"})

@@ -22,7 +22,7 @@ _MAKE_GENERATORS = "default_rng", "RandomState", "Random"
 @dataclass(frozen=True)
 class Code:
     globals: tuple[str, ...]
-    #: Also text that `getattr` could take for one.
+    #: Also text, which may be for `getattr` or the key of a dict.
     attributes: frozenset[str]
     #: What it does, in order, without the names of variables.
     words: tuple[str, ...]
@@ -77,10 +77,10 @@ def read(code: CodeType) -> Code:
             words.append(step.argrepr.removeprefix("bool(").removesuffix(")") or step.opname)
         elif step.opname in ("LOAD_CONST", "RETURN_CONST", "LOAD_SMALL_INT"):
             for value in step.argval if isinstance(step.argval, tuple) else (step.argval,):
-                if isinstance(value, str) and value.isidentifier():
+                if isinstance(value, str):
                     attributes.add(value)
                     # Python versions differ in how they pass the names of keyword arguments.
-                    words += [] if isinstance(step.argval, tuple) else [repr(value)]
+                    words += [repr(value)] * (value.isidentifier() and value is step.argval)
                 elif isinstance(value, int | float):
                     words.append(repr(value))
                     # Small whole numbers are axes and powers, which a rewording may change.

@@ -6,6 +6,7 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
+import keras
 import numpy as np
 
 from ..keras_api import parts
@@ -36,20 +37,14 @@ def set_state(generator: Any, state: Any) -> None:
 
 
 @contextlib.contextmanager
-def kept(seed: int | None = None) -> Iterator[None]:
-    """What is drawn inside leaves no trace, in Keras's global generator either."""
-    states = [(generator, state_of(generator)) for generator in GLOBAL.values()]
-    keras_generator = parts.global_seed_generator()
-    parts.set_global_seed_generator(None)
-    if seed is not None:
-        random.seed(seed)
-        np.random.seed(seed)
+def spare_keras_generator() -> Iterator[None]:
+    """What is drawn inside leaves no trace in Keras's global generator."""
+    outer = parts.global_seed_generator()
+    parts.set_global_seed_generator(keras.random.SeedGenerator(0, name="spare"))
     try:
         yield
     finally:
-        parts.set_global_seed_generator(keras_generator)
-        for generator, state in states:
-            set_state(generator, state)
+        parts.set_global_seed_generator(outer)
 
 
 def digest_of(value: Any) -> str:

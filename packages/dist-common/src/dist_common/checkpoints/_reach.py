@@ -22,6 +22,7 @@ from . import _code
 
 #: A collection of so many items is data, not structure.
 _BULK = 16
+_MOST_OPTIONS = 200
 _SEQUENCES = list, tuple, set, frozenset, collections.deque
 _GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 _ENTRIES = {"__call__", "__getitem__", "__iter__", "__len__", "__next__", "call"}
@@ -79,12 +80,23 @@ class Reach:
         self._seen = {id(part): part for part in known}
         self._whole_packages, self._packages = whole_packages, set[str]()
         self._holders: list[tuple[str, Any, set[str]]] = []
+        self._options: list[dict[str, Any]] = []
         self._queue = collections.deque(roots.items())
         while self._queue:
             while self._queue:
                 self._visit(*self._queue.popleft())
             for holder in self._holders:
                 self._follow_names(*holder)
+        for options in self._options:
+            # Of a script's options, the code may use only some.
+            for name in [name for name in options if name in self.names] or options:
+                self._visit(name, options[name])
+
+    @property
+    def draws_in_python(self) -> bool:
+        """Whether the code may use `random`, `np.random` or a generator of theirs."""
+        uses_numpy = "numpy" in self.words and "random" in self.names
+        return bool(self.generators or uses_numpy or {"random", "numpy.random"} & set(self.words))
 
     def _add(self, path: str, items: Iterable[tuple[Any, Any]]) -> None:
         self._queue += ((f"{path}.{name}", value) for name, value in items)
@@ -133,6 +145,7 @@ class Reach:
             self._visit_namespace(path, value)
         elif parts.is_tf_data(value):
             self.foreign[path] = value
+            self.words.append(kind.__name__.lstrip("_"))
             self._add(path, parts.tf_data_parts(value).items())
         elif _keras_base(kind):
             self._visit_keras_object(path, value)
@@ -151,7 +164,10 @@ class Reach:
         is_set, is_dict = isinstance(value, set | frozenset), isinstance(value, dict)
         first = next(iter(value.values() if is_dict else value), None)
         is_plain = np.isscalar(first) or isinstance(first, (*_SEQUENCES, dict, np.ndarray))
-        if len(value) >= _BULK and (is_plain or hasattr(first, "__fspath__")):
+        if is_dict and len(value) <= _MOST_OPTIONS and all(isinstance(key, str) for key in value):
+            self._options.append({key: v for key, v in value.items() if np.isscalar(v)})
+            self._add(path, enumerate(v for v in value.values() if not np.isscalar(v)))
+        elif len(value) >= _BULK and (is_plain or hasattr(first, "__fspath__")):
             self.data[path] = value
         elif is_dict:  # Keys may be automatic names.
             self._add(path, enumerate(value.values()))

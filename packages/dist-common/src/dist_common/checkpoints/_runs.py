@@ -1,5 +1,6 @@
 """Which of a folder's runs a fit continues, and which of its own short ones a process lets go."""
 
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -26,6 +27,7 @@ class _Ledger:
 
     #: Each run serves one call, so that a second call like it gets a run of its own.
     taken: set[str] = field(default_factory=set)
+    lock: threading.Lock = field(default_factory=threading.Lock)
     mentioned: set[str] = field(default_factory=set)
     #: The last epoch of each fit that has finished.
     ends: list[int] = field(default_factory=list)
@@ -43,14 +45,18 @@ class Runs:
 
     def __init__(self, store: Store, location: str, model: Model, epochs: int) -> None:
         self._store, self._location, self._model, self._epochs = store, location, model, epochs
-        self._ledger = ledger = ledgers[location]
+        self._ledger = ledgers[location]
         found = store.runs()
         continued = {run.facts.get("continues") for run in found}
-        self._free = [run for run in found if run.name not in ledger.taken | continued]
+        self._found = [run for run in found if run.name not in continued]
         self._is_new = False
         self.name = ""
         #: The run of an earlier format from which this one goes on.
         self.continues: str | None = None
+
+    @property
+    def _free(self) -> list[Summary]:
+        return [run for run in self._found if run.name not in self._ledger.taken]
 
     def _differences(self, run: Summary, identity: Mapping[str, Any], is_final: bool) -> list[str]:
         found = list(differences(run.facts["identity"], identity, is_final))
@@ -113,10 +119,11 @@ class Runs:
             self._mention(reasons)
             return None, False
 
-        source, is_old = self._store.on_chief(choose)
-        self._is_new, self.continues = source is None, source if is_old else None
-        self.name = source if source and not is_old else self._store.new_name()
-        self._ledger.taken |= {self.name, source or self.name}
+        with self._ledger.lock:  # Fits on several threads must not take one run.
+            source, is_old = self._store.on_chief(choose)
+            self._is_new, self.continues = source is None, source if is_old else None
+            self.name = source if source and not is_old else self._store.new_name()
+            self._ledger.taken |= {self.name, source or self.name}
         return source
 
     def _mention(self, reasons: dict[str, list[str]]) -> None:

@@ -159,12 +159,15 @@ def _copy(batch: Tree | Part) -> Tree | Part:
     return map_arrays(lambda array: array.copy() if type(array) is np.ndarray else array, batch)
 
 
+def tf_data_seeds(reach: Reach) -> list[int]:
+    stages = filter(parts.is_tf_data, reach.foreign.values())
+    return [seed for stage in stages for seed in parts.tf_data_seeds(stage)]
+
+
 def _draws(reach: Reach) -> tuple[bool, bool]:
     """Whether a stream may draw random numbers, and whether without a seed."""
-    names = " ".join([*reach.names, *reach.setup, *reach.words]).lower()
-    seeds = [
-        s for v in reach.foreign.values() if parts.is_tf_data(v) for s in parts.tf_data_seeds(v)
-    ]
+    names = " ".join(filter(str.isidentifier, [*reach.names, *reach.setup, *reach.words])).lower()
+    seeds = tf_data_seeds(reach)
     has_seed_generator = any(
         isinstance(part, keras.random.SeedGenerator)
         or (isinstance(part, keras.Layer) and parts.seed_generators_of(part))

@@ -50,7 +50,7 @@ def behaviour_of(
         if id(variable) not in metrics and value.dtype.kind not in "OSUT"
     ]
     try:
-        with _randomness.kept(seed=0), held_still(lambda _: None):
+        with _randomness.spare_keras_generator(), held_still(lambda _: None):
             model.reset_metrics()
             for variable, value in before:
                 variable.assign(value)

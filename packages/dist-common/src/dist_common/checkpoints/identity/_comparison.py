@@ -14,10 +14,11 @@ def differences(then: Facts, now: Facts, is_final: bool) -> Iterator[str]:
     for name, value in now["settings"].items():
         if then["settings"].get(name, value) != value:
             yield f"{name} was {then['settings'][name]} and is {value}"
+    is_seeded = _starts_seeded(then)
     if set(then["inputs"]) != set(now["inputs"]):
         yield "only one of them has validation data"
     for name in (name for name in now["inputs"] if name in then["inputs"]):
-        yield from _of_input(name, then["inputs"][name], now["inputs"][name])
+        yield from _of_input(name, then["inputs"][name], now["inputs"][name], is_seeded, is_final)
     if then["steering"] != now["steering"]:
         yield "a schedule or callback of yours that changes the training has changed"
     if then["numbers"] != now["numbers"]:
@@ -30,7 +31,9 @@ def differences(then: Facts, now: Facts, is_final: bool) -> Iterator[str]:
         yield from _of_start(then.get("start", {}), now["start"])
 
 
-def _of_input(name: str, then: list[Facts], now: list[Facts]) -> Iterator[str]:
+def _of_input(
+    name: str, then: list[Facts], now: list[Facts], is_seeded: bool, is_final: bool
+) -> Iterator[str]:
     if len(then) != len(now):
         yield f"the {name} came in {len(then)} per_process parts and comes in {len(now)}"
         return
@@ -45,8 +48,12 @@ def _of_input(name: str, then: list[Facts], now: list[Facts]) -> Iterator[str]:
             continue
         elif pairs and repeats:
             yield f"the {name} begins with other batches"
-        elif before.get("code") != after.get("code") and (pairs or not repeats):
+        elif "is_random" in after and not (pairs or is_final):
+            continue  # Equal first batches may yet settle it.
+        elif before.get("code") != after.get("code"):
             yield f"the code that makes the {name} has changed"
+        elif is_seeded and before.get("incidental") != after.get("incidental"):
+            yield f"the {name} has another order or seed"
 
 
 def _of_start(then: Mapping[str, str], now: Mapping[str, str]) -> Iterator[str]:
@@ -60,6 +67,8 @@ def _of_start(then: Mapping[str, str], now: Mapping[str, str]) -> Iterator[str]:
 def is_reproducible(facts: Facts) -> bool:
     """Whether doing the same work again gives the same result."""
     parts = (part for found in facts["inputs"].values() for part in found)
-    return not any(part.get("is_random") for part in parts) and not any(
-        origin.endswith(UNSEEDED) for origin in facts.get("start", {}).values()
-    )
+    return _starts_seeded(facts) and not any(part.get("is_random") for part in parts)
+
+
+def _starts_seeded(facts: Facts) -> bool:
+    return not any(origin.endswith(UNSEEDED) for origin in facts.get("start", {}).values())

@@ -44,7 +44,8 @@ class Identity:
             settings |= _configuration.of_part(part, name)
         settings |= _configuration.of_callbacks(callbacks.all)
         steering = [*callbacks.steering.values(), Reach(self._schedules())]
-        self._has_own_code = bool(reach.code)
+        # One more trace of code that draws in Python would change what is drawn next.
+        self._is_pure_own_code = bool(reach.code) and not reach.draws_in_python
         #: As it is stored.
         self.facts: dict[str, Any] = {
             "settings": settings,
@@ -98,7 +99,7 @@ class Identity:
     @property
     def _can_take_step(self) -> bool:
         # A callback that changes the model has done so by the first step, but not on a rerun.
-        return self._has_own_code and not self._callbacks.changes_model
+        return self._is_pure_own_code and not self._callbacks.changes_model
 
     def complete(self, sample: Tree | Part) -> None:
         """Builds the model, if its first step would."""

@@ -6,28 +6,29 @@ import keras
 import numpy as np
 
 from ...keras_api import parts
+from ...loop._settings import config_of
 from ...training import _keras
 from ...training._feed import Feed
 from ...training._trees import arrays_in
 from .. import _digests, _randomness
-from .._source import Source
+from .._source import Source, tf_data_seeds
+from ._configuration import of_layers
 from ._own_code import numbers_of, text_of
 
 Input = dict[str, Any]
 
 
-def of_arrays(feed: Feed, in_any_order: bool) -> Input:
-    """`in_any_order` where the fit shuffles them, and no seed says how they came."""
+def of_arrays(feed: Feed, shuffles: bool) -> Input:
+    """What is under `incidental` makes no difference to a model that starts unseeded."""
     adapter = feed.epochs.data_adapter
-    inputs = parts.array_inputs(adapter)
     # As Keras has cast them, so that it makes no difference whether the script does.
-    table = feed.table() or inputs
+    table = feed.table() or parts.array_inputs(adapter)
     ordered, unordered = _digests.of_rows(arrays_in(table))
     shapes = [[tuple(np.shape(a))[1:] for a in arrays_in(part)] for part in _as_parts(table)]
-    content = unordered if in_any_order and not _randomness.is_script_seeded() else ordered
     return {
         "size": f"{_keras.array_rows(adapter)} rows",
-        "content": _digests.short(content, shapes),
+        "content": _digests.short(unordered if shuffles else ordered, shapes),
+        "incidental": ordered,
     }
 
 
@@ -42,7 +43,15 @@ def of_stream(source: Source) -> Input:
     found: Input = {"content": _digests.short(held), "is_random": source.is_unseeded}
     if source.draws:
         small = [_digests.of_array(v) for v in reach.data.values() if not _is_bulk(v)]
-        found["code"] = _digests.short(text_of(reach), numbers_of(reach), small)
+        seeded = [g for g in reach.generators.values() if not _randomness.is_unseeded(g)]
+        states = [_randomness.digest_of(_randomness.state_of(generator)) for generator in seeded]
+        layers = [part for part in reach.parts.values() if isinstance(part, keras.Layer)]
+        settings = [sorted(of_layers(layer).items()) for layer in layers]
+        found["code"] = _digests.short(text_of(reach), numbers_of(reach), small, states, settings)
+        # Keras's loaders draw a seed for `tf.data` if they are given none.
+        given = [g for layer in layers for g in parts.seed_generators_of(layer)]
+        seeds = [config_of(g)["seed"] for g in given], tf_data_seeds(reach)
+        found["incidental"] = _digests.short(seeds)
     return found
 
 

@@ -123,5 +123,4 @@ def _is_own_unseeded_draw(value: np.ndarray[Any, Any], initializer: Any, first: 
     if not first or first != digest(value) or _randomness.is_script_seeded():
         return False
     # One that loads its values gives the same again.
-    with _randomness.kept():
-        return digest(initializer(value.shape, dtype=value.dtype.name)) != first
+    return digest(initializer(value.shape, dtype=value.dtype.name)) != first

@@ -1,4 +1,4 @@
-"""Real searches, killed at random moments, end as unbroken ones do. `nox -s reruns` runs this."""
+"""Whole scripts, run again in new processes. `nox -s reruns` runs this."""
 
 import random
 
@@ -31,3 +31,10 @@ def test_a_search_that_is_killed_ends_as_an_unbroken_one(kind, tmp_path):
     outcome, log = search("broken", *saving)
     assert outcome == expected, log
     assert "Resuming from" in "".join([*logs, log])
+
+
+@pytest.mark.timeout(0)
+def test_every_parity_program_is_unchanged_by_a_folder_and_known_on_other_devices(tmp_path):
+    for devices in (1, 2):
+        finished = run_python("-m", "integration_tests.jobs.rerun", tmp_path, devices, timeout=None)
+        assert "FAILED" not in finished.stdout
