@@ -73,6 +73,8 @@ class Feed(ABC):
             epochs.ran_out()
         else:
             collections.deque(groups, maxlen=0)
+        if starts_over:
+            epochs.drop_read_ahead()
         return first
 
     def refresh(self) -> None:  # noqa: B027

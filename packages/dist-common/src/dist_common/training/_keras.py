@@ -294,7 +294,10 @@ class Epochs(EpochIterator):
 
     def reset(self) -> None:
         super().reset()
-        # Keras keeps what the workers had read ahead, however much, and trains on it once more.
+        self.drop_read_ahead()
+
+    def drop_read_ahead(self) -> None:
+        """Keras keeps what the workers had read ahead, however much, and trains on it once more."""
         if (enqueuer := getattr(self.data_adapter, "enqueuer", None)) and self._num_batches:
             enqueuer.ready_queue.queue.clear()
 
