@@ -45,7 +45,9 @@ def interrupt(folder, stall, ranks=0, options="", number=signal.SIGTERM, to_all=
     print(f"{stall}: ended {seconds:.1f} s after the signal")
     assert job.returncode == 143, output
     assert output.count(f"Stopped by {number.name}") == 1, output
-    assert not any(word in output for word in ("job failed", "stopping", "Restarting", "Traceback")), output
+    assert not any(
+        word in output for word in ("job failed", "stopping", "Restarting", "Traceback")
+    ), output
     assert seconds < limit, output
     return output
 

@@ -16,7 +16,8 @@ CASES = {
     "blocks": (0, "--steps 200", ["train:733:0"]),
     "groups": (0, "--steps-per-execution 4 --watched", ["train:14:0", "train:24:0"]),
     "py_dataset": (0, "--input py_dataset --watched", ["train:19:0", "train-end:3:0"]),
-    "threads": (0, "--input threads", ["train:21:0"]),
+    "threads": (0, "--input threads", ["train:21:0", "test:27:0"]),
+    "validation_end": (2, "--input py_dataset", ["test-end:2:1", "test-end:3:0"]),
     "processes": (0, "--input processes", ["train:21:0"]),
     "first_validation": (0, "", ["test:0:0"]),
     "chief": (2, "", ["train:16:0", "test:19:0"]),
@@ -24,7 +25,7 @@ CASES = {
     "epoch_end": (2, "--input py_dataset", ["train-end:2:1"]),
 }
 if ON_TENSORFLOW:
-    CASES["tf_data"] = 0, "--input tf_data", ["train:21:0", "test:30:0"]
+    CASES["tf_data"] = 0, "--input tf_data", ["train:21:0", "test:4:0"]
 else:
     CASES["shards"] = 2, "--shard", ["train:13:0"]
 
@@ -64,5 +65,7 @@ def test_a_signal_that_reaches_the_workers_too(tmp_path):
 @pytest.mark.parametrize("kind", ["pool", "threads", "processes", *["tf_data"] * ON_TENSORFLOW])
 def test_a_reader_that_is_stuck_ahead_does_not_hold_up_the_exit(kind, tmp_path):
     options = f"--input {kind} --linger 9"
-    assert SAVED in interrupt(tmp_path, "train:11:0", options=options, limit=15)
+    # Keras ends a PyDataset's epoch once before the first.
+    stall = "train:19:0" if kind in ("threads", "processes") else "train:11:0"
+    assert SAVED in interrupt(tmp_path, stall, options=options, limit=15)
     assert "epoch 2, after step 2" in finish(tmp_path, options=options)

@@ -128,12 +128,15 @@ def _start_lookout(group: Group) -> None:
 
 def _follow(group: Group) -> None:
     """Until no rank holds a signal back any more. All ranks see the same, and so act alike."""
-    sightings, latest = 0, None
+    sightings, latest, has_said = 0, None, False
     while True:
         fits = list(_fits)
         own = int(fits[0]._catcher.number) if fits else 0
         if not (number := next(filter(None, group.gather(own, "a signal")), 0)):
             return
+        if len(fits) > 1 and not has_said:
+            has_said, name = True, signal.Signals(number).name
+            fits[0]._log(logging.INFO, f"{name} came in a nested fit. The save follows its end.")
         if place := _common_place(fits, group):
             is_nested = len(fits) > 1
             sightings, latest = 1 if is_nested and place != latest else sightings + 1, place

@@ -317,7 +317,11 @@ def _begin(
     with meter().doing("other" if bound.runner(mode).has_begun else "compiling"):
         runner = bound.begin(mode, peek)
     topology = bound.runtime.topology
-    if mode != "predict":
+    if waits:
+        with waits:  # It ends a PyDataset's epoch, which may stall on any rank.
+            feed.epochs.reset()
+            topology.group.barrier("the opening of the input")
+    elif mode != "predict":
         feed.epochs.reset()
     callbacks = _keras.callback_list(
         for_this_rank(callbacks, topology.group.rank),

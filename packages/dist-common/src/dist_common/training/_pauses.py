@@ -29,6 +29,10 @@ class Pauses(ABC):
     #: As in `Stall`, if that is how the earlier run ended.
     has_begun_next = False
 
+    @final
+    def is_after_group(self, size: int) -> bool:
+        return bool(self.steps_done) and not self.steps_done % size and not self.has_begun_next
+
     @abstractmethod
     def caught_up(self, first_batch: Tree | None) -> None:
         """Those steps' batches have been passed over."""

@@ -242,10 +242,10 @@ class Runner:
         try:
             with meter().doing("running", self._mode), self._running(batch_size):
                 self._run_rounds(feed, callbacks, report, pauses, halt, waits or Waits())
-                if waits:  # One rank's input may stall in closing its epoch.
-                    with waits:
-                        close()
-                        self._group.barrier("the end of the input")
+            if waits:  # One rank's input may stall in closing its epoch.
+                with waits:
+                    close()
+                    self._group.barrier("the end of the input")
         except SystemExit:
             close = functools.partial(close_briefly, close)
             raise
@@ -287,6 +287,8 @@ class Runner:
                 waits.has_begun_next = True
             pauses.caught_up(first)
         stopped, waiting = self.agree_to_stop(), None
+        if stopped and pauses and pauses.is_after_group(group_size):
+            return  # The earlier run had stopped here, and stalled in closing its input.
         for group in waits.each(groups):
             started = time.perf_counter()
             if watched and not waits.has_begun_next:

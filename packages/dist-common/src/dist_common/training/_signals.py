@@ -32,8 +32,10 @@ class Hold:
         self._in_c = _c_handler(self._number)
 
     def is_in_force(self) -> bool:
-        is_pythons = signal.getsignal(self._number) is self
-        return is_pythons and self._in_c in (None, _c_handler(self._number))
+        return self._is_pythons() and self._in_c in (None, _c_handler(self._number))
+
+    def _is_pythons(self) -> bool:
+        return signal.getsignal(self._number) is self
 
     def release(self) -> None:
         """A handler that the script has set meanwhile stays."""
@@ -43,7 +45,7 @@ class Hold:
 
     def step_aside(self) -> bool:
         """If it was released, and the script has put it back as the handler that it had found."""
-        if is_stale := self._handler is None and signal.getsignal(self._number) is self:
+        if is_stale := self._handler is None and self._is_pythons():
             signal.signal(self._number, self._outer)
         return is_stale
 
