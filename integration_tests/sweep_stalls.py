@@ -66,6 +66,6 @@ def test_a_signal_that_reaches_the_workers_too(tmp_path):
 def test_a_reader_that_is_stuck_ahead_does_not_hold_up_the_exit(kind, tmp_path):
     options = f"--input {kind} --linger 9"
     # Keras ends a PyDataset's epoch once before the first.
-    stall = "train:19:0" if kind in ("threads", "processes") else "train:11:0"
+    stall = "train:19:0" if kind in ("threads", "processes") else "train:10:0"
     assert SAVED in interrupt(tmp_path, stall, options=options, limit=15)
     assert "epoch 2, after step 2" in finish(tmp_path, options=options)

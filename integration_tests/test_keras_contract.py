@@ -39,6 +39,7 @@ def private_attributes(path):
         and isinstance(node.ctx, ast.Load)
         and re.match("_[^_]", node.attr)
         and ast.unparse(node.value) not in ("self", "os")
+        and ast.unparse(node) != "sys._current_frames"  # Documented, as `os._exit` is.
     }
 
 

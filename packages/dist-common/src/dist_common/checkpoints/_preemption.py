@@ -69,7 +69,12 @@ class Preemption:
     @property
     def received(self) -> bool:
         """On this rank."""
-        return bool(self._catcher.number)
+        return bool(self.number)
+
+    @property
+    def number(self) -> int:
+        """Of the signal, or 0."""
+        return int(self._catcher.number)
 
     @property
     def _name(self) -> str:
@@ -77,7 +82,7 @@ class Preemption:
 
     def agree(self) -> bool:
         """Whether any rank has received a signal. All call it."""
-        numbers = self._group.gather(int(self._catcher.number), "a checkpoint")
+        numbers = self._group.gather(self.number, "a checkpoint")
         # Never write 0 back: the signal may have come during the gather.
         if number := next(filter(None, numbers), 0):
             self._catcher.number = number
@@ -90,7 +95,8 @@ class Preemption:
         self._group.barrier("a checkpoint")
         _exit.exit_in_order()
 
-    def _take_over(self, number: int, is_nested: bool) -> NoReturn:
+    def take_over(self, number: int, is_nested: bool) -> NoReturn:
+        """For the lookout of each rank, while it keeps the `fit` waiting."""
         event = f"Stopped by {signal.Signals(number).name} while waiting for input."
         if is_nested:
             event += " The outer fit is inside a callback, and could not be saved."
@@ -131,19 +137,20 @@ def _follow(group: Group) -> None:
     sightings, latest, has_said = 0, None, False
     while True:
         fits = list(_fits)
-        own = int(fits[0]._catcher.number) if fits else 0
+        own = fits[0].number if fits else 0
         if not (number := next(filter(None, group.gather(own, "a signal")), 0)):
             return
         if len(fits) > 1 and not has_said:
             has_said, name = True, signal.Signals(number).name
-            fits[0]._log(logging.INFO, f"{name} came in a nested fit. The save follows its end.")
+            if not group.rank:
+                logger.info("%s came in a nested fit. The save follows its end.", name)
         if place := _common_place(fits, group):
             is_nested = len(fits) > 1
             sightings, latest = 1 if is_nested and place != latest else sightings + 1, place
             if sightings >= (_NESTED_PATIENCE if is_nested else _PATIENCE):
                 with fits[-1].waits.held():  # The input may yet come, on any rank.
                     if _common_place(fits, group):
-                        fits[-1]._take_over(number, is_nested)
+                        fits[-1].take_over(number, is_nested)
         time.sleep(_LOOK_SECONDS)
 
 

@@ -24,7 +24,7 @@ class Hold:
     def __init__(self, number: int, handler: Callable[..., Any]) -> None:
         self._number = number
         self._handler: Callable[..., Any] | None = handler
-        self._outer = signal.getsignal(number)
+        self.outer = signal.getsignal(number)
         self._in_c: int | None = None
 
     def take(self) -> None:
@@ -40,13 +40,13 @@ class Hold:
     def release(self) -> None:
         """A handler that the script has set meanwhile stays."""
         if self.is_in_force():
-            signal.signal(self._number, self._outer)
+            signal.signal(self._number, self.outer)
         self._handler = None
 
     def step_aside(self) -> bool:
         """If it was released, and the script has put it back as the handler that it had found."""
         if is_stale := self._handler is None and self._is_pythons():
-            signal.signal(self._number, self._outer)
+            signal.signal(self._number, self.outer)
         return is_stale
 
     def __call__(self, *arguments: Any) -> None:
@@ -54,17 +54,17 @@ class Hold:
             self._handler(*arguments)
         elif self.step_aside():
             signal.raise_signal(self._number)
-        elif callable(self._outer):
-            self._outer(*arguments)
+        elif callable(self.outer):
+            self.outer(*arguments)
 
 
 @contextlib.contextmanager
 def handling(number: int, handler: Callable[..., Any]) -> Iterator[Hold | None]:
+    hold = Hold(number, handler)
     # Only the main thread gets signals, and a handler set from C could not be put back.
-    if not _on_main_thread() or signal.getsignal(number) is None:
+    if not _on_main_thread() or hold.outer is None:
         yield None
         return
-    hold = Hold(number, handler)
     with undone_in_forks(hold.release):
         try:
             hold.take()
