@@ -157,7 +157,7 @@ def reruns(session, backend):
     """Every edit of a script on a used folder, every kind of state, and killed searches."""
     sync(session, "integration", backend=backend)
     session.install("keras-tuner>=1.4.8", "optuna>=4", "six")  # KerasTuner forgets the last.
-    files = ["long_reruns.py", "test_identity.py", "test_resumed_state.py", "test_signals.py"]
+    files = ["long_reruns.py", "test_identity.py", "test_resumed_state.py", "sweep_stalls.py"]
     options = ["--exhaustive", "--num-devices=1", "--numprocesses=auto", *session.posargs]
     session.run("pytest", *(f"integration_tests/{file}" for file in files), *options)
 

@@ -14,10 +14,9 @@ import pytest
 from keras import callbacks
 
 from .harness import assert_close, compiled, fit, table
+from .reruns import assert_preempted
 from .stalls import SAVED, finish, interrupt
-from .test_resume import assert_preempted, run  # noqa: F401
 
-# ruff: noqa: F811
 pytestmark = [
     pytest.mark.fresh_process,
     pytest.mark.filterwarnings("ignore:.*fork"),

@@ -27,7 +27,10 @@ for name, program in (CASES | OWN_CODE | PROGRAMS).items():
             expected.write_bytes(pickle.dumps(seeded(program)))
     try:
         with dist.scope("cpu", num_devices=devices, checkpoint_dir=root / name):
-            assert_close(seeded(program), pickle.loads(expected.read_bytes()))
+            results = [seeded(program), pickle.loads(expected.read_bytes())]
+        if before and isinstance(results[0], dict):  # A finished fit calls no hook of an epoch.
+            results = [result | {"callbacks": None} for result in results]
+        assert_close(*results)
         assert not before or before == set(root.glob(f"{name}/*.ckpt")), "it was trained again"
     except Exception as error:
         print("FAILED", name, repr(error)[:400], flush=True)

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, final
 
 import keras
-import numpy as np
 
 from .._contract import Model
 from ..keras_api import parts
@@ -108,7 +107,7 @@ class Variables:
 
     def at_start(self, callbacks: Iterable[Reach]) -> dict[str, Any]:
         """Those whose values bear on the result. An unused optimizer may or may not be built."""
-        used = {n: o for n, o in self.optimizers().items() if np.asarray(o.iterations.numpy())}
+        used = {n: o for n, o in self.optimizers().items() if parts.has_stepped(o)}
         idle = [o.variables for n, o in self.optimizers().items() if n not in used]
         skipped = {id(v) for group in (*idle, self._model.metrics_variables) for v in group}
         groups = [*self._weights(), *(variables_in(*item) for item in used.items())]
