@@ -22,7 +22,8 @@ def of_arrays(feed: Feed, shuffles: bool) -> Input:
     """What is under `incidental` makes no difference to a model that starts unseeded."""
     adapter = feed.epochs.data_adapter
     # As Keras has cast them, so that it makes no difference whether the script does.
-    table = feed.table() or parts.array_inputs(adapter)
+    table = feed.table()
+    table = parts.array_inputs(adapter) if table is None else table
     ordered, unordered = _digests.of_rows(arrays_in(table))
     shapes = [[tuple(np.shape(a))[1:] for a in arrays_in(part)] for part in _as_parts(table)]
     return {
