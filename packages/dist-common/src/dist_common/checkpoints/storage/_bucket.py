@@ -1,7 +1,6 @@
 """A folder in S3 or Google Cloud Storage, through fsspec. An object appears once it is whole."""
 
 import contextlib
-import errno
 import functools
 from collections.abc import Iterator
 from typing import IO, Any, cast, final
@@ -113,11 +112,10 @@ class _Upload:
 
 
 def _lasts(error: Exception) -> bool:
-    """Whether it is a refusal, which waiting cannot mend."""
+    """Whether it is a refusal, which waiting cannot mend. A cut upload may give any status."""
     return (
         isinstance(error, PermissionError | FileNotFoundError | ValueError | TypeError)
-        or getattr(error, "errno", None) == errno.EINVAL
-        or getattr(error, "code", None) in (400, 401, 403)
+        or getattr(error, "code", None) in (401, 403)
         or type(error).__name__ in ("NoCredentialsError", "ProfileNotFound", "ParamValidationError")
         or str(error).startswith("Forbidden")
     )

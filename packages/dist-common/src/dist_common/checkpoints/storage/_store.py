@@ -15,7 +15,7 @@ from ...cluster import Group
 from . import _folder, _frozen, _names, _pruning, _ranks
 from ._archive import encode
 from ._catalog import Summary
-from ._folder import patiently
+from ._folder import StorageFailure, patiently
 from ._loading import Content, Loader
 from ._saving import Block, Save, Snapshot
 from ._site import site_at, writer
@@ -71,9 +71,16 @@ class Store:
         return Loader(self._site, self._group, self._shards).newest(name)
 
     def remove(self, name: str) -> None:
-        """Files of formats 1 and 2 stay."""
+        """Files of formats 1 and 2 stay. So does, with a warning, what cannot be deleted now."""
         self._check_writable(name)
-        self.on_chief(lambda: patiently(lambda: _pruning.remove_run(self._site.catalog, name)))
+
+        def remove() -> None:
+            try:
+                _pruning.remove_run(self._site.catalog, name)
+            except StorageFailure as failure:
+                logger.warning("Could not delete %s. %s", name, failure)
+
+        self.on_chief(remove)
 
     def save(
         self,
