@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+from dist_common.checkpoints.storage import Store
 from keras import layers, optimizers
 
 from .harness import assert_close, assert_same_as_stock, compiled, fit, seeded, table
@@ -113,3 +114,23 @@ def test_the_users_model_parallel_is_respected(set_inside, scope, replicas):
         assert_close(fit(model), expected)
     kernels = [model.get_layer(name).kernel.value for name in ("hidden1", "hidden2")]
     assert [k.addressable_shards[0].data.shape for k in kernels] == [(96, 96 // replicas), (96, 96)]
+
+
+def test_sharded_frozen_weights_are_saved_once(scope, tmp_path):
+    def train(epochs):
+        with scope(checkpoint_dir=tmp_path, shard=True):
+            model = seeded(lambda: wide_model(480))
+            model.get_layer("hidden1").trainable = False
+            return fit(compiled(model), epochs=epochs)["weights"]
+
+    def frozen():
+        return {path: path.stat().st_mtime_ns for path in tmp_path.glob("frozen/*")}
+
+    train(1)
+    before, weights = frozen(), train(2)
+    assert frozen() == before
+    assert 1 < sum(path.stat().st_size for path in before) / (480 * 480 * 4) < 1.01
+    store = Store(str(tmp_path), None, read_only=True)
+    stored = store.load(store.runs()[-1].name)["variables"]
+    for weight in weights:
+        assert any(np.array_equal(weight, array) for array in stored)

@@ -19,6 +19,7 @@ import numpy as np
 import pytest
 from dist_common import Request
 from dist_common.checkpoints.storage import Store, _archive, _catalog, _claim, _disk, _folder, _site
+from dist_common.cluster import free_ports
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -494,3 +495,33 @@ def test_any_state_comes_back_as_it_was(tmp_path):
         assert store.load(RUN) == {"state": state, "variables": []}
 
     check()
+
+
+@pytest.mark.parametrize("reach", ["all", "the chief"])
+def test_two_ranks_agree_on_every_save_and_load(reach, tmp_path):
+    code = """
+        import errno
+        from dist_common.cluster import detect_cluster, meet
+        group, run = meet(detect_cluster(), 60), "run-0001"
+        folder = sys.argv[1] + "/absent" * (group.rank and sys.argv[2] != "all")
+        store = store_at(folder, group=group, shard=True)
+        variables = [Variable(noise(i), trainable=bool(i), sharded=i < 2) for i in range(3)]
+        print(save(store, run, 1, variables))
+        if group.rank:
+            def fill_up(*_, **__): raise OSError(errno.ENOSPC, "No space")
+            np.lib.format.write_array = fill_up
+        print("No space" in (save(store, run, 2, variables) or ""))
+        content = store.load(run)
+        print(content["step"], *((a == v.value).all() for a, v in zip(content["variables"], variables)))
+    """
+    job = {"KERAS_DIST_WORLD_SIZE": "2", "KERAS_DIST_TOKEN": "0123456789abcdef" * 2}
+    job["KERAS_DIST_COORDINATOR"] = f"127.0.0.1:{free_ports(1)[0]}"
+    ranks = [
+        python(code, tmp_path, reach, env=os.environ | job | {"KERAS_DIST_RANK": rank})
+        for rank in "01"
+    ]
+    outputs = [rank.communicate(timeout=60) for rank in ranks]
+    expected = "None\nTrue\n1" if reach == "all" else "None\nFalse\n2"
+    assert [out for out, _ in outputs] == [f"{expected} True True True\n"] * 2, outputs
+    assert len(list(tmp_path.glob("*.shards"))) == 2 * (reach == "all")
+    assert not (tmp_path / "absent").exists()

@@ -37,7 +37,7 @@ def regions_of(folder: Folder, name: str, number: int) -> Callable[[Region], Arr
         try:
             return np.asarray(tensorstore.open(spec, read=True).result()[region].read().result())
         except ValueError as error:  # TensorStore's one kind of error.
-            if "OS error" in str(error) and "ENOENT" not in str(error):
+            if "os_error_code" in str(error) and not str(error).startswith("NOT_FOUND"):
                 raise RuntimeError(
                     f"{where} cannot be read ({str(error)[:200]}). Check its disk, its mount and "
                     "its permissions."
