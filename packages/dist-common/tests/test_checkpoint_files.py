@@ -270,6 +270,16 @@ def test_a_failing_read_is_neither_damage_nor_an_empty_folder(store, place, monk
     assert "damaged" not in caplog.text
 
 
+@on_disk
+def test_a_save_that_arrived_unconfirmed_does_not_hide_the_next(store, place, monkeypatch):
+    with monkeypatch.context() as outage:
+        outage.setattr(_folder, "PATIENCE", 0)
+        outage.setattr(os, "scandir", refuse(errno.EIO))
+        assert save(store, RUN, 6)
+    save(store, RUN, 7)
+    assert [name.split(".")[0][-1] for name in place.names("*.ckpt")] == ["5", "6", "7"]
+
+
 def test_a_kill_while_copying_into_place_leaves_no_checkpoint(tmp_path):
     code = """
         import errno, pathlib, shutil
@@ -512,7 +522,8 @@ def test_two_ranks_agree_on_every_save_and_load(reach, tmp_path):
             np.lib.format.write_array = fill_up
         print("No space" in (save(store, run, 2, variables) or ""))
         content = store.load(run)
-        print(content["step"], *((a == v.value).all() for a, v in zip(content["variables"], variables)))
+        pairs = zip(content["variables"], variables)
+        print(content["step"], *((array == v.value).all() for array, v in pairs))
     """
     job = {"KERAS_DIST_WORLD_SIZE": "2", "KERAS_DIST_TOKEN": "0123456789abcdef" * 2}
     job["KERAS_DIST_COORDINATOR"] = f"127.0.0.1:{free_ports(1)[0]}"

@@ -62,6 +62,7 @@ class Catalog:
         self._latest: Listing | None = None
         self._headers: dict[str, tuple[Entry, Header | None]] = {}
         self._last_number = 0
+        self._last_serials: dict[str, int] = {}
 
     def look(self) -> Listing:
         with self.lock:
@@ -134,5 +135,7 @@ class Catalog:
 
     def new_stem(self, run: str) -> str:
         with self.lock:
-            earlier = (self._latest or self.look()).files.get(run)
-            return _names.new_stem(run, earlier[-1].serial + 1 if earlier else 1)
+            listed = (file.serial for file in (self._latest or self.look()).files.get(run, ()))
+            # An upload may have arrived although its answer has not, so no serial is used twice.
+            self._last_serials[run] = max([self._last_serials.get(run, 0), *listed]) + 1
+            return _names.new_stem(run, self._last_serials[run])
