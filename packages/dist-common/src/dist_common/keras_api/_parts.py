@@ -70,6 +70,11 @@ def recompile(model: Model, arguments: dict[str, Any]) -> None:
     BaseTrainer.compile(model, **arguments)
 
 
+def has_stepped(optimizer: Any) -> bool:
+    """Also if it has only accumulated gradients so far."""
+    return bool(optimizer._iterations.numpy())
+
+
 def moving_averages(model: Model) -> list[tuple[Any, Any]]:
     """Each weight, with the variable from which the end of `fit` overwrites it."""
     fields = getattr(getattr(model.optimizer, "inner_optimizer", model.optimizer), "__dict__", {})

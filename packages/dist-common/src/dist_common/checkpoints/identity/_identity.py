@@ -44,13 +44,16 @@ class Identity:
             settings |= _configuration.of_part(part, name)
         settings |= _configuration.of_callbacks(callbacks.all)
         steering = [*callbacks.steering.values(), Reach(self._schedules())]
-        self._has_own_code = bool(reach.code)
+        # One more trace of code that draws in Python would change what is drawn next.
+        self._is_pure_own_code = bool(reach.code) and not reach.draws_in_python
         #: As it is stored.
         self.facts: dict[str, Any] = {
             "settings": settings,
             "numbers": _digests.short(_own_code.numbers_of(reach), _own_code.constants_of(reach)),
             "code": _own_code.text_of(reach) if reach.code else None,
-            "steering": _digests.short([_own_code.text_of(found) for found in steering]),
+            "steering": _digests.short(
+                [(_own_code.text_of(r), _own_code.constants_of(r)) for r in steering]
+            ),
             "inputs": {},
         }
         self._is_complete = False
@@ -65,7 +68,11 @@ class Identity:
         }
 
     def _note_start(self) -> None:
-        self.facts["start"] = origins(self._variables.at_start(), self._variables.holders())
+        steering = self._callbacks.steering.values()
+        holders = [
+            part for reach in (self._variables.reach, *steering) for part in reach.parts.values()
+        ]
+        self.facts["start"] = origins(self._variables.at_start(steering), holders)
 
     def add_input(self, name: str, feed: Feed | None, source: Source, shuffles: bool) -> None:
         if feed and source.is_arrays:
@@ -92,7 +99,7 @@ class Identity:
     @property
     def _can_take_step(self) -> bool:
         # A callback that changes the model has done so by the first step, but not on a rerun.
-        return self._has_own_code and not self._callbacks.changes_model
+        return self._is_pure_own_code and not self._callbacks.changes_model
 
     def complete(self, sample: Tree | Part) -> None:
         """Builds the model, if its first step would."""
