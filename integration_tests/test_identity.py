@@ -239,7 +239,7 @@ if ON_TENSORFLOW:
 @pytest.mark.parametrize("kind", UNSEEDED)
 def test_an_unseeded_script_resumes_but_not_on_other_labels(kind, run, caplog):
     def script(y, *extra):
-        parts = [layers.Dropout(0.1), Drawn()]
+        parts = [layers.Dropout(0.1), Drawn(), layers.EinsumDense("ab,bc->ac", 3)]
         model = Subclassed() if kind == "generator" else network(*parts)
         compiled(model).fit(**UNSEEDED[kind](X, y), epochs=3, verbose=0, callbacks=extra)
 

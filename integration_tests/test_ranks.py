@@ -16,6 +16,7 @@ from dist_common.checkpoints.storage import Store
 from keras import callbacks, layers
 
 from .harness import ON_TENSORFLOW, Trace, assert_close, compiled, fit, network, seeded, table
+from .reruns import assert_preempted, terminate, was_resumed
 
 if ON_TENSORFLOW:
     import tensorflow as tf
@@ -206,6 +207,32 @@ def test_one_rank_may_build_and_load_models_by_itself(runtime, folder):
             model = keras.saving.load_model(folder / "model.keras")
         for trained in (model, compiled()):
             assert_equal_on_all_ranks(runtime, fit(trained)["weights"])
+
+
+@pytest.mark.parametrize("kind", ["uneven arrays", "stream"])
+def test_parts_of_the_input_and_a_layer_of_the_users_resume(kind, run, folder, runtime, caplog):
+    x, y = table(64, seed=runtime.topology.group.rank)
+
+    def batches():
+        while True:
+            rows = np.random.permutation(64)[:8]
+            yield x[rows], y[rows]
+
+    def script(*extra):
+        model = compiled(network(layers.Lambda(lambda x: x * keras.ops.sigmoid(x))), "adam")
+        data = {"x": dist.per_process(x), "y": y, "batch_size": 33}
+        if kind == "stream":
+            data = {"x": dist.per_process(batches()), "steps_per_epoch": 3, "shuffle": False}
+        model.fit(**data, epochs=3, verbose=0, callbacks=extra)
+        return model.get_weights()
+
+    expected = run(script, None)
+    assert_preempted(run, lambda: script(terminate("on_train_batch_end", 5)), folder=folder)
+    assert_close(run(script, folder), expected, tolerance=0)
+    assert was_resumed(caplog) == runtime.is_chief
+    with runtime.scope():
+        restored = dist.restore(network(layers.Identity()), folder)
+    assert_close(restored.get_weights(), expected, tolerance=0)
 
 
 @pytest.mark.backend("jax")

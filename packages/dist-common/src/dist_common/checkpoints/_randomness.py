@@ -10,11 +10,13 @@ import keras
 import numpy as np
 
 from ..keras_api import parts
-from ..ranks import is_numpy_seeded, is_seeded
+from ..ranks import is_numpy_seeded, is_seeded, recent_draws
 from ._digests import of_array
 
 GLOBAL = {"random": random, "np.random": np.random}
 Words = tuple[int, ...]
+
+_RECENT_STATES = 16
 
 
 def state_of(generator: Any) -> Any:
@@ -69,6 +71,21 @@ def _shared(words: Words) -> Words:
 @functools.lru_cache(64)
 def was_seeded(words: Words | None) -> bool:
     return words is None or is_seeded((None, words))
+
+
+def is_chance(seed: int, words: Words | None) -> bool:
+    """Whether Keras has drawn this seed from a generator that the script had not seeded.
+
+    Layers pass such seeds on, so that they look like the script's own.
+    """
+    return words is not None and not was_seeded(words) and seed in _default_seeds(words)
+
+
+@functools.lru_cache(4)
+def _default_seeds(words: Words) -> frozenset[int]:
+    # Keras calls `random.randint(1, 10**9)`, which takes the top 30 bits of a number.
+    drawn = recent_draws(np.array(words, np.uint32), _RECENT_STATES)
+    return frozenset(((drawn >> 2) + 1).tolist())
 
 
 def is_script_seeded() -> bool:

@@ -7,7 +7,7 @@ from ._identity import JOB_ID, Identity, job_id
 from ._offers import Offers
 from ._script_end import let_excepthook_run, note_failing_exit, watch_script
 from ._secret import TOKEN, find_secret
-from ._seeding import is_numpy_seeded, is_seeded, take_unless_seeded
+from ._seeding import is_numpy_seeded, is_seeded, recent_draws, take_unless_seeded
 
 __all__ = [
     "JOB_ID",
@@ -25,6 +25,7 @@ __all__ = [
     "let_excepthook_run",
     "note_failing_exit",
     "parcels",
+    "recent_draws",
     "register_type",
     "take_unless_seeded",
     "watch_script",

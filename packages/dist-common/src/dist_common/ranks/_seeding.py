@@ -38,8 +38,17 @@ def is_numpy_seeded(latest: Words) -> bool:
     return bool((derived == states[:, 3:7]).all(axis=1).any())
 
 
-def _states_up_to(latest: Words) -> Words:
-    words = np.empty(_STATES * _WORDS, np.uint32)
+def recent_draws(latest: Words, states: int) -> Words:
+    """The 32-bit numbers that this state and those before it give."""
+    words = _states_up_to(latest, states).reshape(-1)
+    words ^= words >> 11
+    words ^= words << 7 & 0x9D2C5680
+    words ^= words << 15 & 0xEFC60000
+    return words ^ words >> 18
+
+
+def _states_up_to(latest: Words, count: int = _STATES) -> Words:
+    words = np.empty(count * _WORDS, np.uint32)
     words[-_WORDS:] = latest
     step = _WORDS // 2
     for start in range(len(words) - _WORDS - step, -1, -step):
@@ -49,7 +58,7 @@ def _states_up_to(latest: Words) -> Words:
         # Each is one word's top bit, and the next word's other bits.
         pairs = (twisted ^ odd * 0x9908B0DF) << 1 | odd
         words[start : start + step] = pairs[1:] & 0x80000000 | pairs[:-1] & 0x7FFFFFFF
-    return words.reshape(_STATES, _WORDS)
+    return words.reshape(count, _WORDS)
 
 
 def _keys_of(states: Words) -> Words:

@@ -61,12 +61,10 @@ def of_layers(model: Any, subject: str = "layer") -> Settings:
         if (table := table_of(layer)) is not None:
             config["vocabulary or bins"] = _digests.short(table)
         if isinstance(layer, keras.Function):
-            config["wiring"] = _digests.short(
-                [
-                    (places.get(id(operation)) or _in_words(operation), _in_words(arguments))
-                    for operation, arguments in parts.graph_of(layer)
-                ]
-            )
+            calls = list(parts.graph_of(layer))
+            wiring = [(places.get(id(called)), _in_words(given)) for called, given in calls]
+            config["wiring"] = _digests.short(wiring)
+            config["operations"] = [called for called, _ in calls if id(called) not in places]
         found |= describe(f"{subject} {index}", config)
     return found
 

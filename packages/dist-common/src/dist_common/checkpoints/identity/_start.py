@@ -17,6 +17,8 @@ UNSEEDED = "unseeded"
 _ATTRIBUTE = "_keras_dist_draw"
 # A draw that is laid out over several devices may round otherwise.
 _ROUNDING = 1e-5
+# So few values could be in proportion to a draw by chance.
+_FEW = 3
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,9 @@ def origins(variables: Mapping[str, Any], holders: Iterable[Any]) -> dict[str, s
         is_layer = isinstance(holder, keras.Layer)
         layers |= dict.fromkeys(map(id, parts.own_variables(holder) if is_layer else ()), holder)
         for generator in parts.seed_generators_of(holder) if is_layer else (holder,):
-            if isinstance(generator, keras.random.SeedGenerator) and _is_unseeded(generator):
+            if isinstance(generator, keras.random.SeedGenerator) and _is_unseeded(
+                generator, config_of(generator).get("seed"), generator.state
+            ):
                 unseeded.add(id(generator.state))
     return {
         name: UNSEEDED if id(variable) in unseeded else _origin(variable, layers.get(id(variable)))
@@ -75,10 +79,12 @@ def _words_at(variable: Any) -> _randomness.Words | None:
     return draw.python_words if draw else _randomness.python_words()
 
 
-def _is_unseeded(generator: Any) -> bool:
-    return not parts.was_given_a_seed(generator) and not _randomness.was_seeded(
-        _words_at(generator.state)
-    )
+def _is_unseeded(part: Any, seed: Any, variable: Any) -> bool:
+    """Of an initializer or a seed generator."""
+    words = _words_at(variable)
+    if parts.was_given_a_seed(part):
+        return _randomness.is_chance(seed, words)
+    return not _randomness.was_seeded(words)
 
 
 def _origin(variable: Any, layer: Any) -> str:
@@ -88,12 +94,13 @@ def _origin(variable: Any, layer: Any) -> str:
     if draw and isinstance(draw.initializer, tuple):
         return UNSEEDED if _is_own_unseeded_draw(value, *draw.initializer) else known
     for initializer in [draw.initializer] if draw else vars(layer).values() if layer else ():
-        if _is_repeatable_draw(initializer) and _has_drawn(initializer, variable, value):
+        if _is_repeatable_draw(initializer) and (scale := _scale(initializer, variable, value)):
             settings = sorted((k, v) for k, v in config_of(initializer).items() if k != "seed")
             kind = f"{type(initializer).__name__}({', '.join(f'{k}={v}' for k, v in settings)})"
-            if parts.was_given_a_seed(initializer) or _randomness.was_seeded(_words_at(variable)):
-                return f"{kind} with seed {initializer.seed}"
-            return f"{kind} {UNSEEDED}"
+            kind += "" if f"{scale:.3g}" == "1" else f" times {scale:.3g}"
+            if _is_unseeded(initializer, initializer.seed, variable):
+                return f"{kind} {UNSEEDED}"
+            return f"{kind} with seed {initializer.seed}"
     if draw:
         del vars(variable)[_ATTRIBUTE]  # It has changed, and need not be drawn again next time.
     return known
@@ -107,13 +114,16 @@ def _is_repeatable_draw(initializer: Any) -> bool:
     )
 
 
-def _has_drawn(initializer: Any, variable: Any, value: np.ndarray[Any, Any]) -> bool:
+def _scale(initializer: Any, variable: Any, value: np.ndarray[Any, Any]) -> float | None:
+    """By which its draw gives the value. A layer may have used a copy that counts other axes."""
     needs_matrix = isinstance(initializer, keras.initializers.Orthogonal)
-    if "float" not in str(variable.dtype) or (needs_matrix and value.ndim < 2):
-        return False
+    if "float" not in str(variable.dtype) or (needs_matrix and value.ndim < 2) or not value.any():
+        return None
     again = np.asarray(initializer(value.shape, dtype=variable.dtype), np.float32)
-    scale = _ROUNDING * np.abs(again).max(initial=0)
-    return bool(np.allclose(np.asarray(value, np.float32), again, rtol=0, atol=scale))
+    value = np.asarray(value, np.float32)
+    largest = np.abs(value).max()
+    scale = float(largest / (np.abs(again).max() or 1)) if value.size > _FEW else 1.0
+    return scale if np.allclose(value, scale * again, rtol=0, atol=_ROUNDING * largest) else None
 
 
 def _is_own_unseeded_draw(value: np.ndarray[Any, Any], initializer: Any, first: str = "") -> bool:
