@@ -17,7 +17,7 @@ from dist_common.training import _runner
 
 from .models import CPU_MODELS, Workload, dense
 
-SAVING_SECONDS = 20
+SAVING_SECONDS = 40
 
 
 def in_turns(runs, rounds, number=1):
@@ -72,7 +72,7 @@ def measuring():
 
 
 def saving():
-    """As often as the product will, which is far more often than by default."""
+    """As often as the product will, which is far more often than by default. Identity included."""
     large = Workload(lambda: dense(784, 2048, 2048), (784,), 128, 32)
     for name, workload in {"mlp": CPU_MODELS["mlp"], "70 MB of state": large}.items():
         x, y = workload.data()

@@ -25,7 +25,7 @@ from .storage import Store
 Phase = Literal["training", "validating", "finished"]
 
 # The time between saves is at least this many times what the last one took.
-_SPACING = 60
+_SPACING = 100
 
 
 @final

@@ -44,7 +44,8 @@ def recent_draws(latest: Words, states: int) -> Words:
     words ^= words >> 11
     words ^= words << 7 & 0x9D2C5680
     words ^= words << 15 & 0xEFC60000
-    return words ^ words >> 18
+    words ^= words >> 18
+    return words
 
 
 def _states_up_to(latest: Words, count: int = _STATES) -> Words:

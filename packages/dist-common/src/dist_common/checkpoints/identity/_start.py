@@ -1,6 +1,8 @@
 """Where a fit starts from: a seed, no seed, or values that were loaded or trained."""
 
 import functools
+import inspect
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +14,9 @@ from ...keras_api import parts
 from ...loop._settings import config_of
 from ...training import _keras
 from .. import _code, _digests, _randomness
+from .._reach import Reach
 
 UNSEEDED = "unseeded"
-_ATTRIBUTE = "_keras_dist_draw"
 # A draw that is laid out over several devices may round otherwise.
 _ROUNDING = 1e-5
 # So few values could be in proportion to a draw by chance.
@@ -23,36 +25,55 @@ _FEW = 3
 
 @dataclass(frozen=True)
 class _Draw:
-    """How a variable got its first value. Saving, which walks attributes, does not look inside."""
+    """How a variable got its first value."""
 
+    #: One of Keras's own, which can draw the same again.
     initializer: Any
     python_words: _randomness.Words | None
+    #: Of the value, where a random initializer of the user's gave it.
+    first_digest: str = ""
+
+
+#: By the variable's id. An attribute would go into its copies and pickles.
+_draws: dict[int, _Draw] = {}
 
 
 def note_initializers() -> None:
     _keras.hook(*parts.INITIALIZE, _initialize)
 
 
+def _note(variable: Any, draw: _Draw) -> None:
+    if id(variable) not in _draws:
+        weakref.finalize(variable, _draws.pop, id(variable)).atexit = False
+    _draws[id(variable)] = draw
+
+
 def _initialize(stock: Callable[..., None], variable: Any, initializer: Any) -> None:
-    if isinstance(initializer, keras.initializers.Zeros | keras.initializers.Ones):
-        stock(variable, initializer)
-        return
-    is_own = not _code.is_framework(getattr(initializer, "__module__", None))
     first: list[str] = []
 
     @functools.wraps(initializer, assigned=(), updated=())
     def noted(*args: Any, **kwargs: Any) -> Any:
         value = initializer(*args, **kwargs)
-        if isinstance(value, np.ndarray) or getattr(value, "is_fully_addressable", False):
-            first.append(_digests.of_array(np.asarray(value, np.float32)))
-        elif hasattr(value, "numpy"):
-            first.append(_digests.of_array(np.asarray(value.numpy(), np.float32)))
+        is_here = getattr(value, "is_fully_addressable", False) or hasattr(value, "numpy")
+        if is_here or isinstance(value, np.ndarray):
+            first.append(_digest(value))
         return value
 
     words = _randomness.python_words()
-    # Keras's own can be drawn again. The user's may give other numbers each time.
-    stock(variable, noted if is_own and "float" in variable.dtype else initializer)
-    vars(variable)[_ATTRIBUTE] = _Draw((initializer, *first[:1]) if is_own else initializer, words)
+    is_noted = words and "float" in variable.dtype and _is_own_draw(initializer)
+    stock(variable, noted if is_noted else initializer)
+    _note(
+        variable,
+        _Draw(initializer if _is_repeatable_draw(initializer) else None, words, *first[:1]),
+    )
+
+
+def _is_own_draw(initializer: Any) -> bool:
+    if _code.is_framework(getattr(initializer, "__module__", None)):
+        return False
+    function = initializer if inspect.isfunction(initializer) else type(initializer).__call__
+    reach = Reach({"": function})
+    return any("random" in name for name in (*reach.names, *reach.words))
 
 
 def origins(variables: Mapping[str, Any], holders: Iterable[Any]) -> dict[str, str]:
@@ -75,7 +96,7 @@ def origins(variables: Mapping[str, Any], holders: Iterable[Any]) -> dict[str, s
 
 def _words_at(variable: Any) -> _randomness.Words | None:
     """A variable from before the first scope is judged by how things stand now."""
-    draw = vars(variable).get(_ATTRIBUTE)
+    draw = _draws.get(id(variable))
     return draw.python_words if draw else _randomness.python_words()
 
 
@@ -88,11 +109,10 @@ def _is_unseeded(part: Any, seed: Any, variable: Any) -> bool:
 
 
 def _origin(variable: Any, layer: Any) -> str:
-    value, draw = np.asarray(variable.numpy()), vars(variable).get(_ATTRIBUTE)
-    digest = _digests.of_array(value)
-    known = f"values with digest {digest}"
-    if draw and isinstance(draw.initializer, tuple):
-        return UNSEEDED if _is_own_unseeded_draw(value, *draw.initializer) else known
+    value, draw = np.asarray(variable.numpy()), _draws.get(id(variable))
+    is_own_draw = draw and draw.first_digest and draw.first_digest == _digest(value)
+    if is_own_draw and not _randomness.was_seeded(_words_at(variable)):
+        return UNSEEDED
     for initializer in [draw.initializer] if draw else vars(layer).values() if layer else ():
         if _is_repeatable_draw(initializer) and (scale := _scale(initializer, variable, value)):
             settings = sorted((k, v) for k, v in config_of(initializer).items() if k != "seed")
@@ -101,9 +121,9 @@ def _origin(variable: Any, layer: Any) -> str:
             if _is_unseeded(initializer, initializer.seed, variable):
                 return f"{kind} {UNSEEDED}"
             return f"{kind} with seed {initializer.seed}"
-    if draw:
-        del vars(variable)[_ATTRIBUTE]  # It has changed, and need not be drawn again next time.
-    return known
+    # It has changed, and need not be drawn again next time.
+    _note(variable, _Draw(None, _words_at(variable)))
+    return f"values with digest {_digests.of_array(value)}"
 
 
 def _is_repeatable_draw(initializer: Any) -> bool:
@@ -121,16 +141,12 @@ def _scale(initializer: Any, variable: Any, value: np.ndarray[Any, Any]) -> floa
         return None
     again = np.asarray(initializer(value.shape, dtype=variable.dtype), np.float32)
     value = np.asarray(value, np.float32)
+    if np.array_equal(value, again):
+        return 1.0
     largest = np.abs(value).max()
     scale = float(largest / (np.abs(again).max() or 1)) if value.size > _FEW else 1.0
     return scale if np.allclose(value, scale * again, rtol=0, atol=_ROUNDING * largest) else None
 
 
-def _is_own_unseeded_draw(value: np.ndarray[Any, Any], initializer: Any, first: str = "") -> bool:
-    def digest(values: Any) -> str:
-        return _digests.of_array(np.asarray(values, np.float32))
-
-    if not first or first != digest(value) or _randomness.is_script_seeded():
-        return False
-    # One that loads its values gives the same again.
-    return digest(initializer(value.shape, dtype=value.dtype.name)) != first
+def _digest(values: Any) -> str:
+    return _digests.of_array(np.asarray(values, np.float32))
