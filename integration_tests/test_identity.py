@@ -252,6 +252,19 @@ def test_an_unseeded_script_resumes_but_not_on_other_labels(kind, run, caplog):
 
 
 @pytest.mark.one_topology
+def test_an_unseeded_stream_from_another_file_is_other_work(run, tmp_path, caplog):
+    def batches(file):
+        rows = np.load(file)
+        yield from noisy_batches(rows[:, 1:], rows[:, :1])
+
+    for name, resumes in [("a.npy", False), ("b.npy", False), ("a.npy", True)]:
+        np.save(file := tmp_path / name, np.hstack([Y if name == "a.npy" else 1 - Y, X]))
+        options = {"batch_size": None, "steps_per_epoch": 2}
+        run(lambda file=file, o=options: fit(compiled(), batches(file), **o), seed=None)
+        assert was_resumed(caplog) == resumes
+
+
+@pytest.mark.one_topology
 def test_the_members_of_an_unseeded_ensemble_stay_apart(run):
     def script():
         return [fit(compiled(), epochs=1)["weights"] for _ in range(3)]

@@ -57,6 +57,8 @@ def specimens():
         "variable": variable,
         "metric": keras.metrics.MeanMetricWrapper(len),
         "adapter": _keras.Epochs(x=np.ones((2, 2))).data_adapter,
+        "stream": _keras.Epochs(x=(batch for batch in [(np.ones((2, 2)),)])).data_adapter,
+        "functional": keras.Model(model.inputs[0], model.outputs[0]),
         "callback": keras.callbacks.TensorBoard(),
         "backup": keras.callbacks.BackupAndRestore("unused"),
     }

@@ -219,10 +219,14 @@ def test_parts_of_the_input_and_a_layer_of_the_users_resume(kind, run, folder, r
             yield x[rows], y[rows]
 
     def script(*extra):
+        np.random.seed(runtime.topology.group.rank)
         model = compiled(network(layers.Lambda(lambda x: x * keras.ops.sigmoid(x))), "adam")
         data = {"x": dist.per_process(x), "y": y, "batch_size": 33}
         if kind == "stream":
             data = {"x": dist.per_process(batches()), "steps_per_epoch": 3, "shuffle": False}
+            if runtime.is_chief:  # On one rank only, a callback that may change the model.
+                reset = lambda epoch, logs: model.metrics[0].reset_state()  # noqa: E731
+                extra = *extra, callbacks.LambdaCallback(on_epoch_end=reset)
         model.fit(**data, epochs=3, verbose=0, callbacks=extra)
         return model.get_weights()
 

@@ -78,6 +78,28 @@ def python_value_that_the_trace_has_captured():
 
 
 @MORE_SCRIPTS.add
+def callback_that_acts_through_a_method_of_a_layer():
+    class Gate(layers.Layer):
+        def build(self, shape):
+            self.level = self.add_weight((), "ones", trainable=False)
+
+        def open_to(self, level):
+            self.level.assign(level)
+
+        def call(self, x):
+            return x * self.level
+
+    class Open(callbacks.Callback):
+        rounds = 0
+
+        def on_epoch_end(self, epoch, logs=None):
+            self.rounds += 1
+            self.model.layers[1].open_to(self.rounds)
+
+    return compiled(network(Gate())), ARRAYS | {"callbacks": [Open()]}
+
+
+@MORE_SCRIPTS.add
 def average_that_a_callback_keeps():
     class Average(callbacks.Callback):
         def on_train_begin(self, logs=None):

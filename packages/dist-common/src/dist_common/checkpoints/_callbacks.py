@@ -1,7 +1,9 @@
 """A fit's callbacks: which of them bear on its result, and what they remember."""
 
 import copy
+import inspect
 import io
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -11,9 +13,10 @@ import keras
 import numpy as np
 
 from .._contract import Model
+from ..cluster import Group
 from ..training import _keras
 from . import _code, _randomness, _slots
-from ._reach import Reach, Slot, is_variable
+from ._reach import Reach, Slot, is_variable, own_classes
 from .storage import encode
 
 _CHANGES_MODEL = frozenset(
@@ -29,7 +32,9 @@ _STOP = "stop_training"
 
 @final
 class Callbacks:
-    def __init__(self, callbacks: Any, model: Model, parts: Iterable[Any], data: Any) -> None:
+    def __init__(
+        self, callbacks: Any, model: Model, parts: Iterable[Any], data: Any, group: Group
+    ) -> None:
         """`parts` are the objects that make up the model and its input, and `data` its arrays."""
         self.all: list[Any] = list(callbacks.callbacks)
         self._parts = [model, *parts, *model.weights[:1]]
@@ -39,7 +44,9 @@ class Callbacks:
         self.steering = {
             name: found for name, found in reaches.items() if self._steers(name, found)
         }
-        self.changes_model = any(map(self._changes_model, self.steering.values()))
+        changes = any(map(self._changes_model, self.steering.values()))
+        #: On any rank, since a script may give a callback to one alone.
+        self.changes_model = any(group.gather(changes, "a checkpoint"))
         self._listeners = [name for name, found in reaches.items() if _holds_trial(found)]
         # One that keeps the best model must know how good it was.
         self._remembering = [
@@ -85,6 +92,16 @@ class Callbacks:
 
     def _changes_model(self, reach: Reach) -> bool:
         stores = {name for code in reach.code for name in code.other_stores} - {_STOP}
+        named = {name for code in reach.code for name in code.attributes}
+        # A method of the user's model or dataset may do it for the callback.
+        methods = [
+            _code.read(inspect.unwrap(method).__code__)
+            for kind in {kind for part in self._parts for kind in own_classes(type(part))}
+            for name, method in vars(kind).items()
+            if name in named and not name.startswith(("__", "on_")) and inspect.isfunction(method)
+        ]
+        if any(m.attributes & _CHANGES_MODEL or m.own_stores or m.other_stores for m in methods):
+            return True
         return bool(reach.names & _CHANGES_MODEL) or any(
             name in vars(part) or hasattr(type(part), name)
             for name in stores
@@ -153,13 +170,17 @@ class Callbacks:
         for name, value in saved.get("values", {}).items():
             if name in slots:
                 _slots.put_back(slots[name], value)
-            else:  # An attribute that the callback makes only later.
-                path, _, index = name.removesuffix(")").rpartition(" (callback ")
-                owner = self._by_name()[self._remembering[int(index)]] if path else None
-                if path.count(".") == 1 and path.startswith(f"{type(owner).__name__}."):
-                    setattr(owner, path.partition(".")[2], copy.deepcopy(value))
+            else:
+                self._add_attribute(name, value)
         for name in generators.keys() & saved.get("generators", {}).keys():
             _randomness.set_state(generators[name], saved["generators"][name])
+
+    def _add_attribute(self, name: str, value: Any) -> None:
+        """One that a callback makes only later in a fit."""
+        for index, callback in enumerate(map(self._by_name().get, self._remembering)):
+            pattern = rf"{re.escape(type(callback).__name__)}\.(\w+) \(callback {index}\)"
+            if match := re.fullmatch(pattern, name):
+                setattr(callback, match[1], copy.deepcopy(value))
 
     def retell(self, history: dict[str, Any]) -> None:
         """A pruner judges later trials by every epoch of the earlier ones."""

@@ -44,7 +44,7 @@ class Checkpoints(Pauses):
         with bound.runner("train").turn:
             variables = Variables(model)
             parts = [*variables.reach.parts.values(), *inputs.holders()]
-            self._callbacks = Callbacks(callbacks, model, parts, inputs.arrays())
+            self._callbacks = Callbacks(callbacks, model, parts, inputs.arrays(), self._group)
             self._state = State(bound, variables, self._callbacks)
             arguments = arguments | {"epochs": epochs if self._callbacks.reads_epochs else None}
             self._identity = Identity(bound, variables, self._callbacks, arguments)

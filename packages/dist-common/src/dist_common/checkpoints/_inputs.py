@@ -6,11 +6,12 @@ from typing import Any, Protocol, final
 
 import keras
 
-from .._contract import Model, Part, Tree
+from .._contract import Part, Tree
 from ..training import _keras
+from ..training._bound import Bound
 from ..training._feed import Feed
 from ._source import Source
-from .identity import Identity
+from .identity import Identity, of_input
 
 _TRAINING, _VALIDATION = "training data", "validation data"
 
@@ -28,9 +29,10 @@ class Validation(Protocol):
 @final
 class Inputs:
     def __init__(
-        self, model: Model, feed: Feed, source: Source, validation: Validation | None
+        self, bound: Bound, feed: Feed, source: Source, validation: Validation | None
     ) -> None:
-        self._model, self.feed, self._source, self._validation = model, feed, source, validation
+        self._model, self._group = bound.model, bound.runtime.topology.group
+        self.feed, self._source, self._validation = feed, source, validation
         self._other = validation.source if validation else None
         source.watch(feed)
         self._sample: Tree | Part = None
@@ -49,17 +51,22 @@ class Inputs:
         return [*self._source.arrays(), *(self._other.arrays() if self._other else ())]
 
     def describe(self, identity: Identity, shuffles: bool) -> None:
-        identity.add_input(_TRAINING, self.feed, self._source, shuffles)
-        if self._validation and self._other:
+        for name, source in self._sources().items():
+            feed = self.feed if name == _TRAINING else None
             # Keras reads nothing of a stream until the first validation is due.
-            feed = self._validation.feed() if self._other.is_arrays else None
-            identity.add_input(_VALIDATION, feed, self._other, shuffles)
+            if self._validation and name == _VALIDATION and source.is_arrays:
+                feed = self._validation.feed()
+            identity.facts["inputs"][name] = self._of_readers(
+                of_input(feed, source, shuffles), source
+            )
 
     def add_first_batches(self, identity: Identity) -> None:
-        identity.add_first_batches(_TRAINING, self._source)
-        # What it draws depends on all that training has drawn before.
-        if self._other and not self._other.draws:
-            identity.add_first_batches(_VALIDATION, self._other)
+        for name, source in self._sources().items():
+            # What validation draws depends on all that training has drawn before.
+            if name == _TRAINING or not source.draws:
+                digests = self._of_readers(list(source.first), source)
+                for found, first in zip(identity.facts["inputs"][name], digests, strict=True):
+                    found["first"] = first
 
     def look_ahead(self) -> Tree | Part:
         """Only where the folder holds a run that may be this one."""
@@ -80,20 +87,27 @@ class Inputs:
             self._sample = self._source.look_ahead()
         return self._sample
 
+    def _sources(self) -> dict[str, Source]:
+        return {_TRAINING: self._source} | ({_VALIDATION: self._other} if self._other else {})
+
     def snapshot(self) -> dict[str, Any]:
-        return {
-            _TRAINING: self._source.snapshot(),
-            _VALIDATION: self._other and self._other.snapshot(),
-        }
+        """Per input, what each rank that reads it has to say."""
+        return {name: self._of_readers(s.snapshot(), s) for name, s in self._sources().items()}
+
+    def _of_readers(self, own: Any, source: Source) -> list[Any]:
+        return self._group.gather(own, "a checkpoint") if source.is_per_process else [own]
+
+    def _own(self, saved: dict[str, Any], name: str) -> list[Any]:
+        return list(saved.get(name, [])[self._group.rank :][:1])
 
     def follow(self, saved: dict[str, Any]) -> None:
-        for name, source in ((_TRAINING, self._source), (_VALIDATION, self._other)):
-            if source and saved.get(name):
-                source.follow(saved[name])
+        for name, source in self._sources().items():
+            for snapshot in self._own(saved, name):
+                source.follow(snapshot)
 
     def has_repeated(self, saved: dict[str, Any]) -> bool:
         source = self._source
-        return source.is_unseeded or not saved or source.has_repeated(saved[_TRAINING])
+        return source.is_unseeded or all(map(source.has_repeated, self._own(saved, _TRAINING)))
 
     def replay(self, epochs: Iterable[int], is_for_training: bool) -> None:
         """Even a finished fit leaves a generator, or a shuffle, where the next one finds it."""

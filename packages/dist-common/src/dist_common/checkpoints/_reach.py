@@ -11,6 +11,7 @@ import time
 import types
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any, final
 
 import keras
@@ -62,6 +63,8 @@ class Reach:
         self.numbers: list[float] = []
         #: Flags, short names, and the libraries' functions that the code calls by a bare name.
         self.words: list[str] = []
+        #: All text, which may name the files of an input.
+        self.texts: list[str] = []
         #: Arrays, tensors, tables and long collections.
         self.data: dict[str, Any] = {}
         #: Layers, optimizers, seed generators, losses and Keras's other objects.
@@ -115,7 +118,8 @@ class Reach:
             self._packages.add(_code.package_of(module))
 
     def _visit(self, path: str, value: Any) -> None:
-        if value is None or isinstance(value, bool | np.bool_ | str):
+        if value is None or isinstance(value, bool | np.bool_ | str | PurePath):
+            self.texts.append(str(value))
             # Other text is mostly paths and the names of runs, which differ from run to run.
             self.words += [repr(value)] if str(value).replace("_", "").isalpha() else []
         elif isinstance(value, int | float | np.integer | np.floating):
@@ -244,7 +248,7 @@ class Reach:
     def _hold(self, path: str, value: Any) -> None:
         self.functions.append(type(value))
         base = _keras_base(value.__class__)
-        for kind in _own_classes(type(value)):
+        for kind in own_classes(type(value)):
             if isinstance(constructor := vars(kind).get("__init__"), types.FunctionType):
                 self.setup |= _code.read(inspect.unwrap(constructor).__code__).attributes
             overridden = {n for n in vars(kind) if not n.startswith("__") and hasattr(base, n)}
@@ -255,7 +259,7 @@ class Reach:
         names, held = sorted(self.names - followed), getattr(holder, "__dict__", {})
         followed.update(names)
         is_class = isinstance(holder, type)
-        classes = _own_classes(holder if is_class else type(holder))
+        classes = own_classes(holder if is_class else type(holder))
         for name in names:
             if name in held and not is_class and not _is_derived(name, held[name]):
                 self._add_slot(f"{path}.{name}", Slot(holder, name), held[name])
@@ -295,5 +299,5 @@ def _keras_base(kind: Any) -> type | None:
     return next((base for base in kind.__mro__ if base.__module__.startswith("keras.")), None)
 
 
-def _own_classes(kind: type) -> list[type]:
+def own_classes(kind: type) -> list[type]:
     return [base for base in kind.__mro__ if not _code.is_framework(base.__module__)]

@@ -1,5 +1,6 @@
 """Which of a folder's runs a fit continues, and which of its own short ones a process lets go."""
 
+import re
 import threading
 import weakref
 from collections import defaultdict
@@ -9,6 +10,7 @@ from typing import Any, final
 
 from .._contract import Model
 from .._log import logger
+from ..training import _keras
 from . import _legacy
 from .identity import differences
 from .storage import Store, Summary
@@ -131,6 +133,10 @@ class Runs:
             return
         self._ledger.mentioned |= set(reasons)
         name = min(reasons, key=lambda name: len(reasons[name]))
+        names = dict(enumerate(repr(layer.name) for layer in _keras.layers_of(self._model)))
+        found = "; ".join(reasons[name][:_SHOWN_DIFFERENCES])
+        # Layers are compared by their place, but people know them by name.
+        found = re.sub(r"(?<=of layer )\d+", lambda n: names.get(int(n[0]), n[0]), found)
         others = f" Nor are {len(reasons) - 1} more." if len(reasons) > 1 else ""
         logger.warning(
             "%s trains from its own start. The unfinished %s in %s is other work, and is not "
@@ -138,7 +144,7 @@ class Runs:
             self._model.name,
             name,
             self._location,
-            "; ".join(reasons[name][:_SHOWN_DIFFERENCES]),
+            found,
             others,
         )
 

@@ -6,6 +6,7 @@ stream's random generators are set to what they were at each start and end of an
 
 import contextlib
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any, final
 
@@ -24,7 +25,7 @@ from ._reach import Reach
 from ._variables import held_by
 
 _FIRST_BATCHES = 2
-_DRAWING = "random", "shuffl", "permut", "choice", "sample", "rand", "augment"
+_DRAWING = re.compile(r"(\w+\.)?(random|Random)\w*|rand(n|int|perm)?|shuffled?|permutation|sample")
 
 
 @final
@@ -166,7 +167,6 @@ def tf_data_seeds(reach: Reach) -> list[int]:
 
 def _draws(reach: Reach) -> tuple[bool, bool]:
     """Whether a stream may draw random numbers, and whether without a seed."""
-    names = " ".join(filter(str.isidentifier, [*reach.names, *reach.setup, *reach.words])).lower()
     seeds = tf_data_seeds(reach)
     has_seed_generator = any(
         isinstance(part, keras.random.SeedGenerator)
@@ -179,7 +179,7 @@ def _draws(reach: Reach) -> tuple[bool, bool]:
         if callable(value) or hasattr(value, "sampler")
     }
     is_opaque = "torch" in libraries or not all(map(_code.is_framework, filter(None, libraries)))
-    is_named = any(word in names for word in _DRAWING)
+    is_named = any(map(_DRAWING.fullmatch, [*reach.names, *reach.setup, *reach.words]))
     if not (seeds or has_seed_generator or reach.generators or is_opaque or is_named):
         return False, False
     return True, (

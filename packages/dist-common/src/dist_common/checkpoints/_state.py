@@ -145,7 +145,8 @@ class State:
             # Callbacks make some only as they begin.
             if (tuple(variables[name].shape) != value.shape if name in variables else is_last)
         ]
-        if unfit:
+        # The chief has saved, and its callbacks may hold more than the other ranks'.
+        if unfit := self._bound.runtime.topology.group.broadcast(unfit, "a checkpoint"):
             raise self.cannot_resume(
                 f"the checkpoint has {_some(unfit)}, which the script has not made, or with "
                 "another shape. If a callback makes it during the fit, make it before the fit."

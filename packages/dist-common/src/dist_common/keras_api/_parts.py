@@ -84,30 +84,32 @@ def moving_averages(model: Model) -> list[tuple[Any, Any]]:
     return [(weight, mean) for weight, mean in pairs if mean is not None and id(weight) in weights]
 
 
-def graph_of(model: Any) -> Iterator[tuple[Any, Any]]:
+def graph_of(functional: Any) -> Iterator[tuple[Any, Any]]:
     """A Functional model's calls in order, each with its arguments, and last its outputs.
 
     A tensor appears as the place of the call that made it.
     """
-    nodes = [n for _, level in sorted(model._nodes_by_depth.items(), reverse=True) for n in level]
+    nodes = [
+        n for _, level in sorted(functional._nodes_by_depth.items(), reverse=True) for n in level
+    ]
     places = {
         id(tensor): f"call {number}.{index}"
         for number, node in enumerate(nodes)
         for index, tensor in enumerate(node.outputs)
     }
-    places |= {id(tensor): f"input {index}" for index, tensor in enumerate(model.inputs)}
+    places |= {id(tensor): f"input {index}" for index, tensor in enumerate(functional.inputs)}
 
     def placed(tree: Any) -> Any:
         return keras.tree.map_structure(lambda leaf: places.get(id(leaf), leaf), tree)
 
     for node in nodes:
         yield node.operation, placed([list(node.arguments.args), node.arguments.kwargs])
-    yield None, placed(list(model.outputs))
+    yield None, placed(list(functional.outputs))
 
 
-def peeked_batches(adapter: Any) -> list[Any] | None:
-    """What Keras has already read of a generator. None for other input."""
-    return adapter._first_batches if isinstance(adapter, GeneratorDataAdapter) else None
+def peeked_batches(stream: Any) -> list[Any] | None:
+    """What a generator's adapter has already read. None for other adapters."""
+    return stream._first_batches if isinstance(stream, GeneratorDataAdapter) else None
 
 
 def array_inputs(adapter: Any) -> Any:

@@ -100,7 +100,7 @@ def fit(
     checkpoints = None
     if source:
         with meter().doing("saving"):
-            inputs = Inputs(model, feed, source, validation)
+            inputs = Inputs(bound, feed, source, validation)
             checkpoints = Checkpoints(bound, inputs, callbacks, epochs, arguments)
     with checkpoints.active() if checkpoints else contextlib.nullcontext():
         callbacks.on_train_begin()

@@ -5,18 +5,17 @@ import weakref
 from typing import Any, final
 
 import keras
+import numpy as np
 
 from ..._contract import Part, Tree
 from ...training import _keras
 from ...training._bound import Bound
-from ...training._feed import Feed
 from ...training._trees import map_arrays, signature
 from .. import _digests
 from .._callbacks import Callbacks
 from .._reach import Reach
-from .._source import Source
 from .._variables import Variables
-from . import _configuration, _input, _own_code
+from . import _configuration, _own_code
 from ._behaviour import Behaviour, behaviour_of
 from ._start import origins
 
@@ -74,26 +73,8 @@ class Identity:
         ]
         self.facts["start"] = origins(self._variables.at_start(steering), holders)
 
-    def add_input(self, name: str, feed: Feed | None, source: Source, shuffles: bool) -> None:
-        if feed and source.is_arrays:
-            found = _input.of_arrays(feed, shuffles)
-        else:
-            found = _input.of_stream(source)
-            found["size"] = f"{feed.epochs.data_adapter.num_batches} batches" if feed else None
-        self.facts["inputs"][name] = self._of_all_ranks(found, source)
-
-    def add_first_batches(self, name: str, source: Source) -> None:
-        for found, own in zip(
-            self.facts["inputs"][name], self._of_all_ranks(source.first, source), strict=True
-        ):
-            found["first"] = max(found.get("first", []), list(own), key=len)
-
-    def _of_all_ranks(self, own: Any, source: Source) -> list[Any]:
-        group = self._bound.runtime.topology.group
-        return group.gather(own, "a checkpoint") if source.is_per_process else [own]
-
     @property
-    def needs_batch(self) -> bool:
+    def _needs_batch(self) -> bool:
         return not self._is_complete and ("start" not in self.facts or self._can_take_step)
 
     @property
@@ -103,15 +84,14 @@ class Identity:
 
     def complete(self, sample: Tree | Part) -> None:
         """Builds the model, if its first step would."""
-        if not self.needs_batch:
+        if not self._needs_batch:
             return
         self._is_complete = True
         model, topology = self._bound.model, self._bound.runtime.topology
         runner = self._bound.runner("train")
         if isinstance(sample, Part):
             sample = sample.batch
-            rows = [keras.ops.convert_to_numpy, lambda a: a.repeat(topology.group.size, axis=0)]
-            sample = map_arrays(rows[1], map_arrays(rows[0], sample))
+            sample = map_arrays(lambda a: np.repeat(a, topology.group.size, axis=0), sample)
         with runner.turn, contextlib.ExitStack() as stack:
             stack.callback(runner.executor.begin, lambda: sample)
             # The step that trains must not be traced before the callbacks have had their say.

@@ -13,12 +13,18 @@ from ...training._trees import arrays_in
 from .. import _digests, _randomness
 from .._source import Source, tf_data_seeds
 from ._configuration import of_layers
-from ._own_code import numbers_of, text_of
+from ._own_code import text_of
 
 Input = dict[str, Any]
 
 
-def of_arrays(feed: Feed, shuffles: bool) -> Input:
+def of_input(feed: Feed | None, source: Source, shuffles: bool) -> Input:
+    if feed and source.is_arrays:
+        return _of_arrays(feed, shuffles)
+    return _of_stream(source) | {"size": feed and f"{feed.epochs.data_adapter.num_batches} batches"}
+
+
+def _of_arrays(feed: Feed, shuffles: bool) -> Input:
     """What is under `incidental` makes no difference to a model that starts unseeded."""
     adapter = feed.epochs.data_adapter
     # As Keras has cast them, so that it makes no difference whether the script does.
@@ -37,7 +43,7 @@ def _as_parts(table: Any) -> tuple[Any, ...]:
     return tuple(keras.utils.unpack_x_y_sample_weight(table))
 
 
-def of_stream(source: Source) -> Input:
+def _of_stream(source: Source) -> Input:
     """A stream whose batches differ from run to run is told by what makes them."""
     reach = source.reach
     held = sorted(_digests.of_collection(value) for value in reach.data.values() if _is_bulk(value))
@@ -48,7 +54,11 @@ def of_stream(source: Source) -> Input:
         states = [_randomness.digest_of(_randomness.state_of(generator)) for generator in seeded]
         layers = [part for part in reach.parts.values() if isinstance(part, keras.Layer)]
         settings = [sorted(of_layers(layer).items()) for layer in layers]
-        found["code"] = _digests.short(text_of(reach), numbers_of(reach), small, states, settings)
+        literals = (
+            text for code in reach.code for text in code.attributes if not text.isidentifier()
+        )
+        texts = _digests.of_collection([*reach.texts, *literals])
+        found["code"] = _digests.short(text_of(reach), texts, small, states, settings)
         # Keras's loaders draw a seed for `tf.data` if they are given none.
         given = [g for layer in layers for g in parts.seed_generators_of(layer)]
         seeds = [config_of(g)["seed"] for g in given], tf_data_seeds(reach)

@@ -77,7 +77,10 @@ class Loader:
             manifest = read_manifest(archive, f"{folder.location}/{name}")
             content = decode(manifest["content"], archive)
             rows = json.loads(archive.read(PIECES)) if manifest["version"] > 2 else []
-            outside = [Outside(*row)._replace(pieces=[Piece(*p) for p in row[-1]]) for row in rows]
+            outside = [
+                Outside(place, shape, dtype, [Piece(*piece) for piece in pieces])
+                for place, shape, dtype, pieces in rows
+            ]
         sharded = []
         with PieceReader(self._site) as reader:
             for variable in outside:
