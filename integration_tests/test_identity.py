@@ -5,6 +5,7 @@ import random
 import shutil
 from pathlib import Path
 
+import h5py
 import keras
 import numpy as np
 import pytest
@@ -262,6 +263,28 @@ def test_an_unseeded_stream_from_another_file_is_other_work(run, tmp_path, caplo
         options = {"batch_size": None, "steps_per_epoch": 2}
         run(lambda file=file, o=options: fit(compiled(), batches(file), **o), seed=None)
         assert was_resumed(caplog) == resumes
+
+
+@pytest.mark.one_topology
+def test_a_dataset_on_disk_is_told_apart_without_being_loaded(run, tmp_path, caplog, monkeypatch):
+    class OnDisk(keras.utils.PyDataset):
+        def __init__(self, rows):
+            super().__init__()
+            self.rows = rows
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return self.rows[8 * index : 8 * index + 8], Y[:8]
+
+    monkeypatch.setattr(h5py.Dataset, "__array__", lambda *_, **__: pytest.fail("It was loaded."))
+    with h5py.File(tmp_path / "rows.h5", "w") as file:
+        rows = file.create_dataset("x", data=X[:32])
+        for last, resumes in [(0, False), (1, False), (0, True)]:
+            rows[-1] = last
+            run(lambda: fit(compiled(), OnDisk(rows), batch_size=None, epochs=1))
+            assert was_resumed(caplog) == resumes
 
 
 @pytest.mark.one_topology

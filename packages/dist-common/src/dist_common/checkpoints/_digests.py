@@ -14,7 +14,8 @@ from .._contract import Tree
 from ..data._digests import bytes_of, digest, row_digests
 
 _CHUNK_BYTES = 4 << 20
-_MEASURED_FILES = 64
+# How many files are measured, and how many rows are read of an array on disk.
+_SAMPLE = 64
 
 
 def short(*values: Any) -> str:
@@ -60,10 +61,20 @@ def _row_hashes(array: Any) -> np.ndarray[Any, Any]:
     return np.concatenate(hashes)
 
 
+def is_in_memory(array: Any) -> bool:
+    """Not so a memory map, or a dataset of HDF5's, which may be larger than the memory."""
+    is_table = type(array).__module__.startswith("pandas.")
+    return not isinstance(array, np.memmap) and (
+        isinstance(array, np.ndarray | np.generic) or is_table or keras.ops.is_tensor(array)
+    )
+
+
 def of_collection(data: Any) -> str:
     """Of an array, table or list that a stream reads from, however it has been shuffled."""
     if isinstance(data, dict):
         data = list(data.items())
+    elif hasattr(data, "__array__") and not is_in_memory(data):
+        return _of_some_rows(data)
     elif hasattr(data, "__array__"):
         data = np.atleast_1d(np.asarray(data))
         if data.dtype.kind not in "OSUT":
@@ -73,6 +84,12 @@ def of_collection(data: Any) -> str:
     return short(items, _file_sizes(data))
 
 
+def _of_some_rows(array: Any) -> str:
+    shape = tuple(getattr(array, "shape", ()))
+    rows = (array[i] for i in range(0, shape[0], shape[0] // _SAMPLE + 1)) if shape else ()
+    return short(shape, [of_array(row.cpu() if hasattr(row, "cpu") else row) for row in rows])
+
+
 def _in_words(item: Any) -> str:
     if isinstance(item, str | bytes | os.PathLike):
         text = os.fsdecode(item)  # Another host may mount the same files elsewhere.
@@ -80,11 +97,14 @@ def _in_words(item: Any) -> str:
     if isinstance(item, list | tuple | dict):
         return repr([*map(_in_words, item.items() if isinstance(item, dict) else item)])
     if hasattr(item, "__array__"):
-        return of_array(item)
-    return repr(item) if isinstance(item, int | float | None) else type(item).__name__
+        return of_array(item) if is_in_memory(item) else _of_some_rows(item)
+    if isinstance(item, int | float | None):
+        return repr(item)
+    fields = getattr(item, "__dict__", {}).values()  # A record, such as a file with its label.
+    return repr([_in_words(v) for v in fields if np.isscalar(v) or isinstance(v, os.PathLike)])
 
 
 def _file_sizes(items: Iterable[Any]) -> list[int]:
     names = sorted(os.fsdecode(i) for i in items if isinstance(i, str | bytes | os.PathLike))
-    files = filter(os.path.isfile, names[:: max(1, len(names) // _MEASURED_FILES)])
+    files = filter(os.path.isfile, names[:: max(1, len(names) // _SAMPLE)])
     return [Path(file).stat().st_size for file in files]

@@ -75,6 +75,7 @@ class Checkpoints(Pauses):
                 bound.interrupted, bound.waits = outer
                 self._store.wait()
                 self._runs.note_end(end, time.monotonic() - self._started)
+        del self._preemption  # A reference cycle would keep the input on the device.
         self._runs.drop_old_short_ones()
 
     def _take_run(self) -> None:

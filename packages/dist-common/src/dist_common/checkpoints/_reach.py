@@ -22,13 +22,15 @@ from ..training import _keras
 from . import _code
 
 #: A collection of so many items is data, not structure.
-_BULK = 16
+_BULK, _BULK_OF_OBJECTS = 16, 256
 _MOST_OPTIONS = 200
 _SEQUENCES = list, tuple, set, frozenset, collections.deque
 _GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 _ENTRIES = {"__call__", "__getitem__", "__iter__", "__len__", "__next__", "call"}
 # Overrides that play no part in a fit that has begun.
 _IDLE = {"compile", "fit", "predict", "predict_step", "summary", "get_config", "from_config"}
+# Where a static method, a property and a cached property keep their function.
+_WRAPPED = "__func__", "fget", "func"
 _SETUP = "__init__", "build", "compile"
 
 
@@ -151,7 +153,7 @@ class Reach:
             self.foreign[path] = value
             self.words.append(kind.__name__.lstrip("_"))
             self._add(path, parts.tf_data_parts(value).items())
-        elif _keras_base(kind):
+        elif _is_keras(value):
             self._visit_keras_object(path, value)
         elif self._is_own(kind.__module__) or kind.__name__.endswith("Namespace"):
             self._hold(path, value)
@@ -166,12 +168,14 @@ class Reach:
 
     def _visit_collection(self, path: str, value: Any) -> None:
         is_set, is_dict = isinstance(value, set | frozenset), isinstance(value, dict)
-        first = next(iter(value.values() if is_dict else value), None)
-        is_plain = np.isscalar(first) or isinstance(first, (*_SEQUENCES, dict, np.ndarray))
+        first: Any = next(iter(value.values() if is_dict else value), None)
+        is_plain = np.isscalar(first) or isinstance(
+            first, (*_SEQUENCES, dict, np.ndarray, PurePath)
+        )
         if is_dict and len(value) <= _MOST_OPTIONS and all(isinstance(key, str) for key in value):
             self._options.append({key: v for key, v in value.items() if np.isscalar(v)})
             self._add(path, enumerate(v for v in value.values() if not np.isscalar(v)))
-        elif len(value) >= _BULK and (is_plain or hasattr(first, "__fspath__")):
+        elif len(value) >= (_BULK if is_plain else _BULK_OF_OBJECTS) and not _is_keras(first):
             self.data[path] = value
         elif is_dict:  # Keys may be automatic names.
             self._add(path, enumerate(value.values()))
@@ -265,7 +269,9 @@ class Reach:
                 self._add_slot(f"{path}.{name}", Slot(holder, name), held[name])
                 continue
             for member in (vars(kind)[name] for kind in classes if name in vars(kind)):
-                function = getattr(member, "__func__", getattr(member, "fget", member))
+                function = next(
+                    (getattr(member, n) for n in _WRAPPED if hasattr(member, n)), member
+                )
                 function = inspect.unwrap(function) if callable(function) else function
                 if not isinstance(function, types.FunctionType):
                     if hasattr(holder, name):
@@ -292,6 +298,10 @@ def is_clock(value: Any) -> bool:
 def _is_derived(name: str, value: Any) -> bool:
     """Keras's own bookkeeping, such as the wrapper that it puts around each layer's `build`."""
     return name.startswith(parts.DERIVED) or (name in ("build", "quantize") and callable(value))
+
+
+def _is_keras(value: Any) -> bool:
+    return _keras_base(value.__class__) is not None
 
 
 @functools.lru_cache(1024)

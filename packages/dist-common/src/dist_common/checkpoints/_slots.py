@@ -5,6 +5,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+import keras
 import numpy as np
 
 from ._randomness import digest_of
@@ -17,19 +18,21 @@ _COLLECTIONS = list, set, collections.deque
 def plain(value: Any) -> tuple[bool, Any]:
     """Whether a checkpoint can hold it, and in what form."""
     value = list(value) if isinstance(value, _COLLECTIONS) else value
-    arrays: list[Any] = []
+    if _holds_other_array(value):
+        return False, None
     try:
-        encode(value, arrays)
+        encode(value, [])
     except TypeError:
         return False, None
-    # Variables are saved as such, and must stay what they are.
-    return not (arrays and _holds_variable(value)), value
+    return True, value
 
 
-def _holds_variable(value: Any) -> bool:
+def _holds_other_array(value: Any) -> bool:
+    """A variable, a table or a file, which has to stay what it is."""
     if isinstance(value, list | tuple | dict):
-        return any(map(_holds_variable, value.values() if isinstance(value, dict) else value))
-    return is_variable(value)
+        return any(map(_holds_other_array, value.values() if isinstance(value, dict) else value))
+    is_array = type(value) is np.ndarray or np.isscalar(value) or keras.ops.is_tensor(value)
+    return is_variable(value) or (hasattr(value, "__array__") and not is_array)
 
 
 def marks_of(slots: Mapping[str, Slot]) -> dict[str, Any]:

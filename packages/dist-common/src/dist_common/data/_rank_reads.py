@@ -36,8 +36,9 @@ def note_read() -> None:
     """For a getter of the rank to call. Our own reads do not count."""
     global _asked_at
     if _asked_at is None:
-        frame = inspect.currentframe()
-        reader = frame and frame.f_back and frame.f_back.f_back
+        # A frame that named itself would keep its callers' variables until the next collection.
+        reader = inspect.currentframe()
+        reader = reader and reader.f_back and reader.f_back.f_back
         if reader and not _is_ours(reader.f_globals):
             _asked_at = f"{Path(reader.f_code.co_filename).name}:{reader.f_lineno}"
 

@@ -49,7 +49,7 @@ def _of_stream(source: Source) -> Input:
     held = sorted(_digests.of_collection(value) for value in reach.data.values() if _is_bulk(value))
     found: Input = {"content": _digests.short(held), "is_random": source.is_unseeded}
     if source.draws:
-        small = [_digests.of_array(v) for v in reach.data.values() if not _is_bulk(v)]
+        small = [_digests.of_collection(v) for v in reach.data.values() if not _is_bulk(v)]
         seeded = [g for g in reach.generators.values() if not _randomness.is_unseeded(g)]
         states = [_randomness.digest_of(_randomness.state_of(generator)) for generator in seeded]
         layers = [part for part in reach.parts.values() if isinstance(part, keras.Layer)]

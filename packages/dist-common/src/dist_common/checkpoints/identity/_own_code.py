@@ -25,7 +25,7 @@ def _of_constant(value: Any) -> str | None:
     if not keras.ops.is_tensor(value) or isinstance(value, np.ndarray):
         # In a plain list of numbers, such as a table of rates, the order counts.
         first = next(iter(value), None) if isinstance(value, list | tuple) else None
-        is_table = isinstance(first, int | float) or getattr(value, "ndim", None) == 1
+        is_table = isinstance(first, int | float) or (type(value) is np.ndarray and value.ndim == 1)
         return _digests.of_array(value) if is_table else _digests.of_collection(value)
     # What a trace has left behind has no value.
     has_value = hasattr(value, "numpy") or hasattr(type(value), "block_until_ready")
