@@ -63,9 +63,9 @@ def _row_hashes(array: Any) -> np.ndarray[Any, Any]:
 
 def is_in_memory(array: Any) -> bool:
     """Not so a memory map, or a dataset of HDF5's, which may be larger than the memory."""
-    is_table = type(array).__module__.startswith("pandas.")
+    is_loaded = type(array).__module__.startswith(("jax", "pandas.", "tensorflow."))
     return not isinstance(array, np.memmap) and (
-        isinstance(array, np.ndarray | np.generic) or is_table or keras.ops.is_tensor(array)
+        isinstance(array, np.ndarray | np.generic) or is_loaded
     )
 
 

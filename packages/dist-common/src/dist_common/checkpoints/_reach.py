@@ -157,8 +157,8 @@ class Reach:
             self._visit_keras_object(path, value)
         elif self._is_own(kind.__module__) or kind.__name__.endswith("Namespace"):
             self._hold(path, value)
-        elif hasattr(kind, "__array__") and not isinstance(value, keras.KerasTensor):
-            self.data[path] = value
+        elif hasattr(kind, "__array__"):
+            self.data |= {path: value} if has_values(value) else {}
         else:
             self.foreign[path] = value
             # A compiled function, the state of a `tf.random.Generator`, a loader's dataset.
@@ -284,6 +284,13 @@ class Reach:
 def is_variable(value: Any) -> bool:
     """Keras's, or the framework's own."""
     return hasattr(type(value), "assign_add") and hasattr(type(value), "numpy")
+
+
+def has_values(array: Any) -> bool:
+    """Not so what a trace has left behind, or TensorFlow's handle to a table or a dataset."""
+    is_symbolic = type(array).__name__.endswith(("KerasTensor", "SymbolicTensor", "Tracer"))
+    kind = getattr(getattr(array, "dtype", None), "name", None)
+    return not is_symbolic and kind not in ("resource", "variant")
 
 
 def is_clock(value: Any) -> bool:

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from ._randomness import digest_of
-from ._reach import Slot, is_clock, is_variable
+from ._reach import Slot, has_values, is_clock, is_variable
 from .storage import encode
 
 _COLLECTIONS = list, set, collections.deque
@@ -31,7 +31,11 @@ def _holds_other_array(value: Any) -> bool:
     """A variable, a table or a file, which has to stay what it is."""
     if isinstance(value, list | tuple | dict):
         return any(map(_holds_other_array, value.values() if isinstance(value, dict) else value))
-    is_array = type(value) is np.ndarray or np.isscalar(value) or keras.ops.is_tensor(value)
+    is_array = (
+        type(value) is np.ndarray
+        or np.isscalar(value)
+        or (keras.ops.is_tensor(value) and has_values(value))
+    )
     return is_variable(value) or (hasattr(value, "__array__") and not is_array)
 
 

@@ -18,18 +18,16 @@ def numbers_of(reach: Reach) -> str:
 
 def constants_of(reach: Reach) -> str:
     kept = (v for path, v in reach.data.items() if path.rpartition(".")[2] not in reach.changing)
-    return _digests.short(sorted(filter(None, map(_of_constant, kept))))
+    return _digests.short(sorted(map(_of_constant, kept)))
 
 
-def _of_constant(value: Any) -> str | None:
+def _of_constant(value: Any) -> str:
     if not keras.ops.is_tensor(value) or isinstance(value, np.ndarray):
         # In a plain list of numbers, such as a table of rates, the order counts.
         first = next(iter(value), None) if isinstance(value, list | tuple) else None
         is_table = isinstance(first, int | float) or (type(value) is np.ndarray and value.ndim == 1)
         return _digests.of_array(value) if is_table else _digests.of_collection(value)
-    # What a trace has left behind has no value.
-    has_value = hasattr(value, "numpy") or hasattr(type(value), "block_until_ready")
-    return rounded(value) if has_value and "Tracer" not in type(value).__name__ else None
+    return rounded(value)
 
 
 def text_of(reach: Reach) -> str:
