@@ -6,7 +6,6 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, final
 
 import keras
@@ -14,8 +13,7 @@ import numpy as np
 
 from .._contract import Model
 from ..cluster import Group
-from ..training import _keras
-from . import _code, _randomness, _slots
+from . import _code, _declared, _randomness, _slots
 from ._reach import Reach, Slot, is_variable, own_classes
 from .storage import encode
 
@@ -53,7 +51,7 @@ class Callbacks:
             name
             for name, found in reaches.items()
             if name in self.steering or found.names & _SAVES_MODEL
-            if not _has_own_state(self._by_name()[name])
+            if not _declared.has_own_state(self._by_name()[name])
         ]
         #: Where callbacks hold the input's arrays, which they may change in place.
         self._arrays = {
@@ -135,7 +133,11 @@ class Callbacks:
         self._after_begin = _slots.marks_of(self._slots(self.reaches()))
 
     def _declared_states(self) -> dict[str, Any]:
-        return {name: state for name, callback in self._named() if (state := _state_of(callback))}
+        return {
+            name: state
+            for name, callback in self._named()
+            if (state := _declared.state_of(callback))
+        }
 
     def snapshot(self, reaches: dict[str, Reach]) -> dict[str, Any]:
         slots = self._slots(reaches)
@@ -164,7 +166,7 @@ class Callbacks:
 
     def restore(self, saved: dict[str, Any]) -> None:
         for name, callback in self._named():
-            _set_state(callback, saved["callbacks"].get(name, {}))
+            _declared.set_state(callback, saved["callbacks"].get(name, {}))
         reaches = self.reaches()
         slots, generators = self._slots(reaches), self._generators(reaches)
         for name, value in saved.get("values", {}).items():
@@ -203,41 +205,3 @@ def _holds_trial(reach: Reach) -> bool:
 def _is_saved_otherwise(value: Any) -> bool:
     kinds = keras.Optimizer, keras.Layer, keras.Metric, io.IOBase
     return isinstance(value, kinds) or is_variable(value)
-
-
-def _has_own_state(callback: Any) -> bool:
-    return hasattr(callback, "get_state") and hasattr(callback, "set_state")
-
-
-def _state_of(callback: Any) -> dict[str, Any]:
-    state: dict[str, Any] = {}
-    for kind, names in _keras.CALLBACK_STATE.items():
-        if isinstance(callback, kind):
-            state["attributes"] = {name: getattr(callback, name) for name in names}
-    if _keeps_a_table(callback):
-        state["csv"] = Path(callback.filename).read_bytes().decode()
-    if _has_own_state(callback):
-        state["own"] = callback.get_state()
-    # It is written in the background, while the callback goes on changing it.
-    return copy.deepcopy(state)
-
-
-def _set_state(callback: Any, state: dict[str, Any]) -> None:
-    state = copy.deepcopy(state)
-    vars(callback).update(state.get("attributes", {}))
-    if "csv" in state and _keeps_a_table(callback):
-        # The logger has emptied its file, or it holds rows from after the checkpoint.
-        callback.csv_file.truncate(0)
-        callback.csv_file.seek(0)
-        callback.csv_file.write(state["csv"])
-        callback.csv_file.flush()
-        callback.append_header = not state["csv"]
-    if "own" in state:
-        callback.set_state(state["own"])
-
-
-def _keeps_a_table(callback: Any) -> bool:
-    is_logger = isinstance(callback, keras.callbacks.CSVLogger)
-    return (
-        is_logger and isinstance(callback.csv_file, io.IOBase) and Path(callback.filename).is_file()
-    )

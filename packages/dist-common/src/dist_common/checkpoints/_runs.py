@@ -25,7 +25,7 @@ _FIRST_WITH_IDENTITY = 3
 
 @dataclass
 class _Ledger:
-    """What this process has done in a folder. It is equal on all ranks."""
+    """What this process has done in a folder. Only the chief's is consulted."""
 
     #: Each run serves one call, so that a second call like it gets a run of its own.
     taken: set[str] = field(default_factory=set)
@@ -66,9 +66,9 @@ class Runs:
 
     def _is_too_far(self, run: Summary) -> list[str]:
         epoch = run.facts["epoch"] + 1
-        return [f"it has reached epoch {epoch}, but epochs is {self._epochs}"] * (
-            epoch > self._epochs
-        )
+        if epoch <= self._epochs:
+            return []
+        return [f"it has reached epoch {epoch}, but epochs is {self._epochs}"]
 
     def _current(self) -> Iterable[Summary]:
         return (run for run in self._free if run.version >= _FIRST_WITH_IDENTITY)
@@ -76,8 +76,7 @@ class Runs:
     def has_candidate(self, identity: Mapping[str, Any]) -> bool:
         def look() -> bool:
             return any(
-                run.facts["identity"]["numbers"] == identity["numbers"]
-                and not any(differences(run.facts["identity"], identity, is_final=False))
+                not any(differences(run.facts["identity"], identity, is_final=False))
                 for run in self._current()
             )
 

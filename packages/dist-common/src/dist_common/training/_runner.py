@@ -30,8 +30,6 @@ from ._signals import InterruptGuard
 from ._trees import first_array, map_arrays, row_count, signature
 from ._tuner import Choice, Tuner
 
-__all__ = ["Pauses", "Runner"]
-
 # Long enough to hide a dispatch, short enough for the progress bar and for Ctrl-C.
 _ROUND_SECONDS = 0.1
 _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
