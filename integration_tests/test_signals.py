@@ -147,9 +147,11 @@ def test_a_signal_in_a_nested_fit_saves_the_outer_one(run, caplog):
 
     assert_preempted(run, lambda: script(probe))
     assert caplog.text.count("Stopped by") == 1
-    assert len(inner_logs[0]["val_loss"]) == 2
+    assert len((first := inner_logs.pop())["val_loss"]) == 2  # A new process has an empty list.
     resumed = run(lambda: script(probe))
-    assert len(inner_logs) == 1
+    assert inner_logs == [first]
+    assert "Resuming from run-0001" in caplog.text
+    assert "run-0002" not in caplog.text
     assert_close(resumed, run(lambda: script(lambda: None), None), tolerance=0)
 
 
