@@ -1,5 +1,7 @@
 """Signals, held back while acting on them would lose state. Forked children hold none back."""
 
+# `signal` raises and catches an error to wrap each result, which a small call would notice.
+import _signal  # type: ignore[import-not-found]
 import contextlib
 import ctypes
 import os
@@ -24,29 +26,29 @@ class Hold:
     def __init__(self, number: int, handler: Callable[..., Any]) -> None:
         self._number = number
         self._handler: Callable[..., Any] | None = handler
-        self.outer = signal.getsignal(number)
+        self.outer = _signal.getsignal(number)
         self._in_c: int | None = None
 
     def take(self) -> None:
-        signal.signal(self._number, self)
+        _signal.signal(self._number, self)
         self._in_c = _c_handler(self._number)
 
     def is_in_force(self) -> bool:
         return self._is_pythons() and self._in_c in (None, _c_handler(self._number))
 
     def _is_pythons(self) -> bool:
-        return signal.getsignal(self._number) is self
+        return _signal.getsignal(self._number) is self
 
     def release(self) -> None:
         """A handler that the script has set meanwhile stays."""
         if self.is_in_force():
-            signal.signal(self._number, self.outer)
+            _signal.signal(self._number, self.outer)
         self._handler = None
 
     def step_aside(self) -> bool:
         """If it was released, and the script has put it back as the handler that it had found."""
         if is_stale := self._handler is None and self._is_pythons():
-            signal.signal(self._number, self.outer)
+            _signal.signal(self._number, self.outer)
         return is_stale
 
     def __call__(self, *arguments: Any) -> None:
@@ -75,7 +77,7 @@ def handling(number: int, handler: Callable[..., Any]) -> Iterator[Hold | None]:
 
 def has_default_action(number: int) -> bool:
     """Whether the script neither handles nor ignores the signal. For the main thread."""
-    if isinstance(handler := signal.getsignal(number), Hold):
+    if isinstance(handler := _signal.getsignal(number), Hold):
         handler.step_aside()
     return _c_handler(number) is None
 
@@ -122,7 +124,7 @@ class InterruptGuard:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        outer = signal.getsignal(signal.SIGINT)
+        outer = _signal.getsignal(signal.SIGINT)
         if not callable(outer) or self._outer or not _on_main_thread():
             yield
             return
