@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import itertools
 import sys
 import sysconfig
 from dataclasses import dataclass
@@ -68,15 +69,17 @@ def read(code: CodeType) -> Code:
         elif step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             attributes.add(step.argval)
             words.append(step.argval)
+        elif step.opname == "LOAD_SUPER_ATTR":
+            attributes.add(step.argval)
         elif step.opname == "STORE_ATTR":
             stores[_owner(last, step, steps) != "self"].add(step.argval)
             words.append(f"{step.argval} =")
         elif step.opname == "STORE_SUBSCR":
             changes_logs |= "logs" in _last_name(before)
-        elif step.opname in _OPERATORS:
+        elif step.opname in _OPERATORS and step.argrepr != "[]":
             words.append(step.argrepr.removeprefix("bool(").removesuffix(")") or step.opname)
         elif step.opname in ("LOAD_CONST", "RETURN_CONST", "LOAD_SMALL_INT"):
-            for value in step.argval if isinstance(step.argval, tuple) else (step.argval,):
+            for value in _literals(step, following):
                 if isinstance(value, str):
                     attributes.add(value)
                     # Python versions differ in how they pass the names of keyword arguments.
@@ -91,11 +94,20 @@ def read(code: CodeType) -> Code:
     return Code(*found, own, others, changes_logs, unseeded)
 
 
+def _literals(load: dis.Instruction, following: dis.Instruction) -> tuple[object, ...]:
+    """Newer Pythons also load a class's line number, and fold slices into constants."""
+    if following.argval == "__firstlineno__":
+        return ()
+    parts = load.argval if isinstance(load.argval, tuple) else (load.argval,)
+    bounds = ((p.start, p.stop, p.step) if isinstance(p, slice) else (p,) for p in parts)
+    return tuple(itertools.chain(*bounds))
+
+
 def _steps(code: CodeType) -> list[dis.Instruction]:
     """The first and the last are there again, so that each has neighbours."""
     steps = [step for step in dis.get_instructions(code) if step.opname != "PUSH_NULL"]
     for inner in code.co_consts:
-        if isinstance(inner, CodeType):
+        if isinstance(inner, CodeType) and inner.co_name != "__annotate__":
             steps += _steps(inner)[2:-1]
     return [steps[0], steps[0], *steps, steps[-1]]
 
