@@ -59,6 +59,8 @@ def pytest_configure(config):
         suppress_health_check=list(HealthCheck),
     )
     settings.load_profile("seeded")
+    if config.getoption("device") != "cpu":
+        multiply_in_float32()
     if device := config.getoption("collectives"):
         from .tf_stand_ins import take_collectives_of
 
@@ -66,6 +68,16 @@ def pytest_configure(config):
     # The first scope fixes the virtual devices, so it comes before any test makes a tensor.
     with open_scope(config)() as runtime:
         config.replicas, config.processes = runtime.num_replicas_in_sync, runtime.world_size
+
+
+def multiply_in_float32():
+    """Accelerators round a product's inputs to fewer bits, which would hide small differences."""
+    if keras.backend.backend() == "jax":
+        os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"  # For the tests' processes.
+        importlib.import_module("jax").config.update("jax_default_matmul_precision", "highest")
+    else:
+        tf = importlib.import_module("tensorflow")
+        tf.config.experimental.enable_tensor_float_32_execution(False)
 
 
 def open_scope(config):
