@@ -64,7 +64,8 @@ packaging==26.0 pandas==2.2.2 platformdirs==4.5.1 protobuf==5.29.5 psutil==5.9.5
 scipy==1.16.3 tensorstore==0.1.80 wrapt==2.1.0 grain==0.2.15 scikit-learn==1.6.1
 """.split()  # noqa: SIM905
 SAGEMAKER = ["keras==3.15.1", "tensorflow-cpu==2.21.0", "numpy>=2.1,<2.5", "psutil", "scipy"]
-HUB = ["keras==3.15.1", "keras-hub==0.32.0", "tokenizers<1", "huggingface_hub", "safetensors"]
+HUB = ["keras-hub==0.34.1", "tokenizers<1", "numpy<2.6", "huggingface_hub", "safetensors"]
+OLDEST_PYTHON = "3.11"
 # tensorflow-cpu is the build on Kaggle's TPU image, and a much smaller download.
 OLDEST = {"jax": "jax==0.7.2", "tensorflow": "tensorflow-cpu==2.20.0"}
 ACCELERATOR_BUILDS = {
@@ -320,14 +321,14 @@ def oldest_releases(backend):
     return ["--resolution=lowest-direct", "pip>=24", "keras==3.13.2", OLDEST[backend], *direct]
 
 
-@nox.session(reuse_venv=False)
+@nox.session(python=OLDEST_PYTHON, reuse_venv=False)
 @each_backend
 def oldest_short(session, backend):
     """The short form of `oldest`."""
     try_releases(session, backend, *oldest_releases(backend), short=True)
 
 
-@nox.session(reuse_venv=False)
+@nox.session(python=OLDEST_PYTHON, reuse_venv=False)
 @each_backend
 def oldest(session, backend):
     """Installing, parity and resuming on the oldest releases, and dist-common's tests."""
@@ -348,14 +349,14 @@ def sagemaker(session):
     try_releases(session, "tensorflow", *SAGEMAKER)
 
 
-@nox.session(python="3.13", reuse_venv=False)
+@nox.session(reuse_venv=False)
 @each_backend
 def newest(session, backend):
-    """The same on the newest releases. The newest JAX needs a newer Python than 3.11."""
+    """The same on today's newest releases, which the lock may not have yet."""
     try_releases(session, backend, "keras", backend)
 
 
-@nox.session(reuse_venv=False)
+@nox.session(python=OLDEST_PYTHON, reuse_venv=False)
 def tensorflow_tpu(session):
     """The install check alone, since that build looks for a TPU as it is imported."""
     install_beside(session, "tensorflow", "--no-deps", "tensorflow-tpu==2.20.0", "keras==3.13.2")

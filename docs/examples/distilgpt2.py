@@ -1,6 +1,6 @@
 """Teaches distilgpt2 from Hugging Face a form of answer, by training LoRA adapters.
 
-    pip install "keras-hub==0.32.*" "keras==3.15.*" "tokenizers<1" huggingface_hub safetensors
+    pip install "keras-hub==0.34.*" "tokenizers<1" "numpy<2.6" huggingface_hub safetensors
     keras-dist launch -n 2 --checkpoint-dir runs/gpt2 distilgpt2.py
 
 Nothing here knows of keras-dist. Stop the job with SIGTERM and run it again, and it continues. On

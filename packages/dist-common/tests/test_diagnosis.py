@@ -93,6 +93,7 @@ def test_a_sound_machine(hardware, versions, environ, plan):
         (CPU, JAX | {"jax": "0.7.1"}, {}, "with jax 0.7.1", '"jax>=0.7.2"'),
         (CPU, TF | {"tensorflow": "2.23.0"}, {}, "2.23.0", '"tensorflow>=2.20,<2.23"'),
         (CPU, SAGEMAKER | {"tensorflow-cpu": "2.19.1"}, {}, "2.19.1", '"tensorflow-cpu>=2.20,'),
+        (CPU, TF | {"numpy": "2.6.0"}, {}, "tensorflow 2.22.1", '"numpy<2.6"'),
         (CPU, TF | {"tensorflow-tpu": "2.20.0"}, {}, "overwritten", "Uninstall all"),
         (CPU, HUB | {"keras": "3.16.0"}, {}, "keras-hub 0.32.0", '"keras>=3.15,<3.16"'),
         (CPU, HUB | {"keras": "3.13.2"}, {}, "keras-hub 0.32.0", '"keras>=3.15,<3.16"'),

@@ -57,7 +57,7 @@ PATCHES = [
         f"{keras_api.CAUSAL_LM}.generate",
         _generation.generate,
         "KerasHub cuts the prompts by the open distribution, and fails unless they divide evenly.",
-        until="not fixed in KerasHub 0.32",
+        until="not fixed in KerasHub 0.34",
     ),
     Patch(
         f"{keras_api.CAUSAL_LM}.make_generate_function",

@@ -21,11 +21,12 @@ _BUILDS = {
     "jax": ["jax>=0.7.2"],
     "tensorflow": [f"tensorflow{build}>=2.20,<2.23" for build in ("", "-cpu", "-tpu")],
 }
-#: KerasHub's releases, and what they need. Their own metadata lacks these upper bounds.
-_HUB_NEEDS = {
+#: Releases that fail without a bound which their own metadata lacks.
+_UNDECLARED_NEEDS = {
+    **dict.fromkeys(_BUILDS["tensorflow"], "numpy<2.6"),
     "keras-hub>=0.26,<0.30": "keras>=3.13,<3.16",
     "keras-hub>=0.30,<0.33": "keras>=3.15,<3.16",
-    "keras-hub>=0.29,<0.33": "tokenizers<1",
+    "keras-hub>=0.29,<0.35": "tokenizers<1",
 }
 _PACKAGES = (
     *("dist-facade", "dist-common", "dist-jax", "dist-tf", "keras", "keras-hub", "tokenizers"),
@@ -56,7 +57,7 @@ def mismatches(
         return wanted.name in versions and wanted.specifier.contains(versions[wanted.name], True)
 
     needs = [("keras-dist", need) for need in (_KERAS, *_BUILDS[backend])]
-    needs += [(installed(hub) or hub, need) for hub, need in _HUB_NEEDS.items() if is_met(hub)]
+    needs += [(installed(by) or by, need) for by, need in _UNDECLARED_NEEDS.items() if is_met(by)]
     # The frameworks still start on such a GPU, and fail at the first convolution.
     old = {gpu.name for gpu in gpus if gpu.compute_capability < (7, 5)}
     needs += [(f"The {name}", _CUDNN_FOR_OLD_GPUS) for name in sorted(old)]
