@@ -61,6 +61,9 @@ def pytest_configure(config):
     settings.load_profile("seeded")
     if config.getoption("device") != "cpu":
         multiply_in_float32()
+    elif keras.backend.backend() == "jax":
+        # Half of a small test's time is compiling. The processes that tests start keep the default.
+        importlib.import_module("jax").config.update("jax_disable_most_optimizations", True)
     if device := config.getoption("collectives"):
         from .tf_stand_ins import take_collectives_of
 
