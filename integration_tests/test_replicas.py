@@ -7,7 +7,15 @@ import numpy as np
 import pytest
 from keras import layers
 
-from .harness import ON_TENSORFLOW, assert_same_as_stock, compiled, fit, network, table
+from .harness import (
+    ON_TENSORFLOW,
+    assert_close,
+    assert_same_as_stock,
+    compiled,
+    fit,
+    network,
+    table,
+)
 from .own_code import MIXING_LAYERS, Stateless, own_mean, with_step
 from .programs import Adversarial, in_batch_loss
 
@@ -214,3 +222,11 @@ def test_all_copies_of_the_weights_stay_equal(scope, replicas, request):
         first, *others = (copy.numpy() for copy in variable.value.values)
         for other in others:
             np.testing.assert_array_equal(other, first)
+
+
+@pytest.mark.several_devices
+def test_predictions_for_every_remainder_of_rows(scope, replicas):
+    with scope():
+        model = keras.Sequential([layers.Identity()])
+    for rows in range(1, 2 * replicas):
+        assert_close(model.predict(x := table(rows)[0], verbose=0), x)

@@ -98,23 +98,28 @@ class JaxExecutor(TunableExecutor):
 
     def _program(self, recipe: Recipe) -> Any:
         if recipe not in self._programs:
-            shardings = None
+            step, shardings = self._shared_step(recipe), None
+            loop = functools.partial(over_block, step, self._mode == "predict")
+            run: Callable[..., Any] = loop if recipe.fused else step
             if self._sharding.replicated is not None:
                 layouts = tuple(
                     [keras_api.sharding_of(v) for v in part] for part in self._variables
                 )
                 # One process reads predictions part by part, so no device has to hold them all.
-                in_parts = self._mode == "predict" and self._topology.group.size == 1
+                if in_parts := self._mode == "predict" and self._topology.group.size == 1:
+                    run = functools.partial(self._in_parts, run, int(recipe.fused))
                 shardings = None if in_parts else self._sharding.replicated, layouts
-            step = self._shared_step(recipe)
-            loop = functools.partial(over_block, step, self._mode == "predict")
             self._programs[recipe] = jax.jit(
-                loop if recipe.fused else step,
+                run,
                 donate_argnums=0,
                 out_shardings=shardings,
                 compiler_options=_recipes.compiler_options(recipe),
             )
         return self._programs[recipe]
+
+    def _in_parts(self, run: Callable[..., Any], row_axis: int, *arguments: Any) -> Any:
+        results, state = run(*arguments)
+        return self._sharding.in_parts(results, row_axis), state
 
     def _shared_step(self, recipe: Recipe) -> Step:
         """A jit of its own, so that the programs share one trace of the model."""

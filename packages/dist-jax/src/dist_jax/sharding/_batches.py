@@ -38,8 +38,7 @@ class DataSharding:
             return tree
 
         def send_one(array: Any) -> Any:
-            dense = isinstance(array, np.ndarray | jax.Array) and array.ndim > row_axis
-            if dense and array.shape[row_axis] % self._mesh.shape[self._axis] == 0:
+            if isinstance(array, np.ndarray | jax.Array) and self._divides(array, row_axis):
                 return put(array, self._by_rows(row_axis))
             return self.replicate(array)
 
@@ -56,6 +55,20 @@ class DataSharding:
             return jax.lax.with_sharding_constraint(array, self._by_rows(0))
 
         return jax.tree.map(constrain, batch, is_leaf=_is_sparse)
+
+    def in_parts(self, results: Tree, row_axis: int) -> Tree:
+        """Left to itself, XLA would split 6 rows over 2 of 4 devices, which JAX cannot express."""
+
+        def constrain(array: Any) -> Any:
+            sharding = (
+                self._by_rows(row_axis) if self._divides(array, row_axis) else self.replicated
+            )
+            return jax.lax.with_sharding_constraint(array, sharding)
+
+        return jax.tree.map(constrain, results)
+
+    def _divides(self, array: Any, row_axis: int) -> bool:
+        return array.ndim > row_axis and not array.shape[row_axis] % self._mesh.shape[self._axis]
 
     def _by_rows(self, row_axis: int) -> NamedSharding:
         return NamedSharding(self._mesh, PartitionSpec(*[None] * row_axis, self._axis))
