@@ -113,7 +113,7 @@ def _allocate_on_demand() -> None:
 
 def _obstacle(kind: str, hardware: Hardware, error: Exception) -> str:
     return (
-        left_out_by(jax.config.jax_platforms, kind)  # type: ignore[attr-defined]
+        left_out_by(jax.config.jax_platforms, kind)
         or missing_support("jax", kind, hardware, installed_versions())
         or f"JAX could not start it ({error}). Check that the driver suits this JAX release"
     )

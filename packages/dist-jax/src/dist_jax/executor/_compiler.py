@@ -18,7 +18,7 @@ _RESULT_NAMES = re.compile(r'jax\.result_info = "[^"]*"')
 
 @functools.cache
 def enable_compile_cache() -> None:
-    if jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+    if jax.config.jax_compilation_cache_dir:
         return
     # Unlike machines that share a home folder must not run each other's machine code.
     if folder := program_folder(machine_key()):
