@@ -155,7 +155,7 @@ class Copies:
                 continue
             inputs = [values[self._stand_ins.get(t.name, t).name] for t in op.inputs]
             if op.name in self._exchanges:
-                outputs = _sums.over_replicas(inputs, self._on_tpu)
+                outputs = _sums.over_replicas(inputs, self._on_tpu, in_one=self._processes > 1)
             else:
                 after = [copies[other] for other in op.control_inputs if other in copies]
                 copies[op] = made_once.get(op) or keras_api.copy_operation(op, inputs, after)

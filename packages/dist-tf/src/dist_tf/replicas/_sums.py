@@ -10,6 +10,8 @@ import tensorflow as tf
 
 # On a TPU an int64 goes as four digits of 16 bits, whose sums over 32,768 cores fit an int32.
 _SHIFTS, _DIGIT = (0, 16, 32, 48), 0xFFFF
+# To copy a larger tensor costs more than its own collective.
+_MOST_JOINED = 1 << 20
 
 
 def summable(dtype: Any) -> Any:
@@ -36,7 +38,7 @@ def _unpacked(value: Any, dtype: Any) -> Any:
     return tf.cast(value, dtype)
 
 
-def over_replicas(values: list[Any], on_tpu: bool) -> list[Any]:
+def over_replicas(values: list[Any], on_tpu: bool, in_one: bool = False) -> list[Any]:
     """A collective takes one type, and sends its result to its input's device."""
     groups: dict[Any, dict[int, Any]] = defaultdict(dict)
     for place, value in enumerate(values):
@@ -44,8 +46,24 @@ def over_replicas(values: list[Any], on_tpu: bool) -> list[Any]:
         groups[packed.dtype][place] = packed
     totals: dict[int, Any] = {}
     for group in groups.values():
-        totals |= tf.distribute.get_replica_context().all_reduce("SUM", group)
+        totals |= _sum_in_one(group) if in_one and len(group) > 1 else _sum(group)
     return [_unpacked(totals[place], value.dtype) for place, value in enumerate(values)]
+
+
+def _sum(values: Any) -> Any:
+    return tf.distribute.get_replica_context().all_reduce("SUM", values)
+
+
+def _sum_in_one(values: dict[int, Any]) -> dict[int, Any]:
+    """Each collective between processes costs several round trips, however little it carries."""
+    sizes = {place: value.shape.num_elements() for place, value in values.items()}
+    small = {p: size for p, size in sizes.items() if size is not None and size <= _MOST_JOINED}
+    if len(small) < 2:
+        return dict(_sum(values))
+    joined = tf.concat([tf.reshape(values[place], [-1]) for place in small], 0)
+    joined, others = _sum((joined, {p: value for p, value in values.items() if p not in small}))
+    parts = zip(small, tf.split(joined, list(small.values())), strict=True)
+    return {place: tf.reshape(part, values[place].shape) for place, part in parts} | dict(others)
 
 
 def gathered(strategy: Any, array: Any) -> Any:
