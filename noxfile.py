@@ -41,19 +41,18 @@ TOPOLOGIES = {
     "gpu": (1, ["--device=gpu"]),
     "tpu": (1, ["--device=tpu"]),
 }
-# A full run on several processes takes minutes, so `nox` alone runs the `ranks` session instead.
+# What `short` leaves to `tests`. TensorFlow starts slowly, so JAX alone runs what both do alike.
+LONG = ["test_chaos", "a_deep_check", "under_mpirun"]
+LONG_ON_TENSORFLOW = [
+    *("test_identity", "test_signals", "test_example", "on_two_hosts", "launcher_restarts"),
+    *("may_differ_between_replicas", "a_failure_ends_the_job", "a_seeded_script_repeats"),
+    *("same_numbers_under_the_launcher", "parameter_servers_resume", "any_model_rows"),
+]
+WORKERS = ["--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"]
 nox.options.sessions = [
-    "lint",
-    "common",
-    *(
-        f"tests({b}-{t})"
-        for b in PACKAGES
-        for t, (processes, _) in TOPOLOGIES.items()
-        if processes == 1
-    ),
-    "ranks",
-    "install",
-    "oldest_short",
+    *("lint", "common", "short", "ranks", "oldest_short"),
+    *("install(jax-pip-git)", "install(tensorflow-uv-wheels)"),
+    *(f"tests({backend}-{device})" for backend in PACKAGES for device in ("gpu", "tpu")),
 ]
 nox.options.error_on_missing_interpreters = True
 # From Colab's package lists of 2026: the frameworks, and what they or we depend on.
@@ -113,6 +112,10 @@ def group(name):
     return nox.project.dependency_groups(nox.project.load_toml(ROOT / "pyproject.toml"), name)
 
 
+def any_of(names):
+    return f"({' or '.join(names)})"
+
+
 def on_ranks(processes):
     return ["python", "-m", "integration_tests.ranks", str(processes)]
 
@@ -151,7 +154,25 @@ def common(session):
     """dist-common and the facade, with no framework installed."""
     sync(session, "unit", "stores")
     assert_absent(session, "jax", "tensorflow")
-    session.run("pytest", "packages/dist-common", "packages/dist-facade", *session.posargs)
+    packages = "packages/dist-common", "packages/dist-facade"
+    session.run("pytest", *packages, *WORKERS, *session.posargs)
+
+
+@nox.session
+@each_backend
+def short(session, backend):
+    """Most of the integration suite, each test on 1 device or on 4."""
+    sync(session, "integration", backend=backend)
+    assert_absent(session, *set(PACKAGES) - {backend})
+    session.run("pytest", f"packages/{PACKAGES[backend]}")
+    left_out = LONG + LONG_ON_TENSORFLOW * (backend == "tensorflow")
+    sample = any_of(SAMPLE)
+    on_one = f"not test_parity or {sample}" if backend == "jax" else "test_"
+    on_four = "test_parity" if backend == "jax" else f"test_parity and {sample}"
+    on_four += " or several_devices or test_replicas"
+    for topology, wanted in {"cpu": on_one, "4cpu": on_four}.items():
+        chosen = ["-k", f"({wanted}) and not {any_of(left_out)}", *TOPOLOGIES[topology][1]]
+        session.run("pytest", "integration_tests", *WORKERS, *chosen, *session.posargs)
 
 
 @nox.session
@@ -167,7 +188,7 @@ def tests(session, backend, topology):
         workers = []
     else:
         sync(session, "integration", backend=backend)
-        workers = ["--numprocesses=auto", "--maxprocesses=4"]
+        workers = WORKERS
     assert_absent(session, *set(PACKAGES) - {backend})
     if topology == "cpu" and not session.posargs:
         session.run("pytest", f"packages/{PACKAGES[backend]}")
@@ -194,6 +215,17 @@ def reruns(session, backend):
     files = ["long_reruns.py", "test_identity.py", "test_resumed_state.py", "sweep_stalls.py"]
     options = ["--exhaustive", "--num-devices=1", "--numprocesses=auto", *session.posargs]
     session.run("pytest", *(f"integration_tests/{file}" for file in files), *options)
+
+
+@nox.session
+@each_backend
+def engines(session, backend):
+    """Real Ray Train, torchrun and SLURM. It needs root, and Debian's slurm-wlm."""
+    sync(session, "integration", backend=backend)
+    session.install("ray[train]>=2.61", "torch>=2.13")
+    cut_off = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec pytest "$@"', "pytest"]
+    options = {"env": {"RAY_USAGE_STATS_ENABLED": "0"}, "external": True}
+    session.run(*cut_off, "integration_tests/engines.py", *session.posargs, **options)
 
 
 @nox.session
@@ -300,10 +332,10 @@ def try_releases(session, backend, *present, short=False):
     pins = Path(session.create_tmp(), "pins.txt")
     pins.write_text("\n".join(frozen(session)))
     session.install(f"--constraint={pins}", *group("unit" if short else "integration"))
-    locked = Path(session.virtualenv.location).with_name(f"tests-{backend}-cpu")
+    locked = Path(session.virtualenv.location).with_name(f"short-{backend}")
     sync(session, "integration", backend=backend, location=locked)
     session.env["LOCKED_PYTHON"] = str(locked / "bin" / "python")
-    chosen = ["-k", " or ".join(SHORT_FORM if short else SAMPLE), *session.posargs]
+    chosen = ["-k", any_of(SHORT_FORM if short else SAMPLE), *session.posargs]
     kinds = ["parity"] if short else ["parity", "replicas", "ranks", "sharding"]
     parity = [f"integration_tests/test_{kind}.py" for kind in kinds]
     others = ["upgrade.py"] + ["test_resume.py", "test_keras_contract.py"] * (not short)
@@ -380,8 +412,7 @@ def accelerators(session, backend):
     if backend == "jax":
         files = [f"integration_tests/test_{name}.py" for name in ("platforms", "jobs", "commands")]
         cases = ["-k", "test_platforms or tpu_pod or gpu_hosts or deep_check", "--exhaustive"]
-        options = ["--num-devices=8", "--numprocesses=auto", "--maxprocesses=4"]
-        session.run("pytest", *files, *cases, *options, *session.posargs)
+        session.run("pytest", *files, *cases, "--num-devices=8", *WORKERS, *session.posargs)
         return
     own = ["integration_tests/test_collectives.py", "--exhaustive"]
     suite = [*own, "integration_tests/test_parity.py", "integration_tests/test_replicas.py"]
@@ -417,6 +448,15 @@ def bench(session, backend):
     """The product against stock and hand-tuned Keras, side by side."""
     sync(session, backend=backend)
     session.run("python", "-m", "integration_tests.benchmarks.speed", *session.posargs)
+
+
+@nox.session
+@each_backend
+def scaling(session, backend):
+    """Two ranks against one, beside stock Keras and PyTorch DDP."""
+    sync(session, backend=backend)
+    session.install("torch>=2.13")
+    session.run("python", "-m", "integration_tests.benchmarks.scaling", *session.posargs)
 
 
 @nox.session

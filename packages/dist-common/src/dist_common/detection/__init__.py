@@ -15,4 +15,4 @@ from ._cpus import cpu_cores, physical_cores
 from ._facts import Facts, detect
 from ._gpus import Gpu
 from ._hardware import Hardware, Tpu, detect_hardware, machine_key
-from .schedulers import detect_cluster, from_tasks
+from .schedulers import detect_cluster, from_tasks, ray_train

@@ -22,6 +22,7 @@ from ._callbacks import runs_user_code
 from ._calls import begin_call
 from ._checkpointing import Checkpointing
 from ._pass import FirstBatch, open_pass, run_pass
+from ._ray_results import RayResults
 from ._validation import Validation
 
 
@@ -78,7 +79,7 @@ def fit(
         )
     _, callbacks = begin_call(bound, "train", feed, callbacks, verbose, epochs)
     model.stop_training = False
-    checkpoints = None
+    checkpoints, for_ray = None, RayResults(model, bound.context, callbacks)
     if source:
         inputs = Inputs(model, group, feed, source, validation)
         checkpoints = Checkpointing(bound, inputs, callbacks, epochs, arguments)
@@ -111,12 +112,15 @@ def fit(
             callbacks.on_epoch_end(epoch, logs)
             if runner.agree()[0]:
                 break
+            if epoch + 1 < epochs:
+                for_ray.report_if_due(logs)
         if checkpoints:
             checkpoints.save_end(logs, trained=bool(remaining))
 
     if isinstance(model.optimizer, keras.optimizers.Optimizer) and epochs > 0:
         model.optimizer.finalize_variable_values(model.trainable_weights)
     callbacks.on_train_end(logs=logs)
+    for_ray.report(logs)
     group.barrier("the end of fit")  # What the chief's callbacks wrote is there for all to read.
     if verbose and not group.rank:
         meter().charge("other")

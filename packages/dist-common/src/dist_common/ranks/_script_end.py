@@ -7,6 +7,8 @@ import threading
 import time
 from collections.abc import Callable
 
+from ..detection import ray_train
+
 _POLL_SECONDS = 0.1
 # Less than the launcher gives a failed job to end by itself.
 _HOOK_SECONDS = 3.0
@@ -15,7 +17,13 @@ _exit: SystemExit | None = None
 
 
 def watch_script(on_failure: Callable[[BaseException], object], on_end: Callable[[], None]) -> None:
+    # Ray Train runs the script on a thread, and kills the process some time after that has ended.
+    script = threading.current_thread() if ray_train.context() else None
+
     def watch() -> None:
+        if script:
+            script.join()
+            on_end()
         # Python gets to `atexit` only once the script's threads have ended, which may be never.
         while (error := _uncaught()) is None:
             time.sleep(_POLL_SECONDS)

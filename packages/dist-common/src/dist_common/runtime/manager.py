@@ -7,8 +7,10 @@ from typing import Any, final
 from ..contract import Backend, Strategies, Topology
 from ..detection import Hardware, detect_cluster, detect_hardware
 from ..log import logger
+from ..loop import default_checkpoint_dir
 from ..model import policy_scope, restore_policy, set_policy
 from ..planning import Placement, Plan, Request, decide
+from ..ranks import with_address
 from ._patches import install
 from ._runtime import Runtime, open_on_another_thread, open_scope
 
@@ -68,7 +70,9 @@ class RuntimeManager:
         return dataclasses.replace(request, **options)
 
     def plan(self, request: Request) -> Plan:
-        cluster = request.cluster or detect_cluster()
+        cluster = request.cluster or with_address(detect_cluster())
+        if not request.checkpoint_dir and (folder := default_checkpoint_dir()):
+            request = dataclasses.replace(request, checkpoint_dir=folder)
         inventory = self.backend.start(request, self.hardware, cluster)
         if cluster.obstacle and inventory.world_size == 1:
             raise ValueError(cluster.obstacle)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import sys
 
 from .._cluster import DEFAULT_PORT, RUN_ALONE, Address, Cluster, Environ, is_set
 from . import (
@@ -15,6 +14,7 @@ from . import (
     _tf_config,
     _torchrun,
     _vertex,
+    ray_train,
 )
 from ._siblings import sign_of_siblings
 
@@ -40,6 +40,7 @@ _LAUNCHERS = (
 _INSIDE_RAY = (
     _by_rank.keras_dist,
     _by_rank.keras,
+    ray_train.read,
     _tf_config.read,
     _kubernetes.jax_runtime,
     _torchrun.read,
@@ -48,14 +49,13 @@ _COORDINATOR_VARIABLES = ("KERAS_DIST_COORDINATOR", "JAX_COORDINATOR_ADDRESS")
 
 
 def detect_cluster(environ: Environ = os.environ) -> Cluster:
-    # Not a mere child of a worker, which is how SkyPilot starts a task.
-    in_ray = is_set(environ, "RAY_RAYLET_PID") and "ray" in sys.modules
+    in_ray = ray_train.in_ray(environ)
     found = (read(environ) for read in (_INSIDE_RAY if in_ray else _LAUNCHERS))
     cluster = next(filter(None, found), None)
     if cluster is None:
         sign = None if in_ray else sign_of_siblings(environ)
         return Cluster(obstacle=sign and f"{sign} {RUN_ALONE}")
-    if cluster.world_size == 1:
+    if cluster.world_size == 1 or cluster.launcher == ray_train.NAME:
         return cluster
     for name in _COORDINATOR_VARIABLES:
         if is_set(environ, name) and not cluster.jobs:
