@@ -457,6 +457,7 @@ def scaling(session, backend):
     sync(session, backend=backend)
     session.install("torch>=2.13")
     session.run("python", "-m", "integration_tests.benchmarks.scaling", *session.posargs)
+    session.run("python", "-m", "integration_tests.benchmarks.growth")
 
 
 @nox.session

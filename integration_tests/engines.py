@@ -15,21 +15,24 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 import ray
 import ray.train
 from ray.cluster_utils import Cluster
-from ray.train.tensorflow import TensorflowTrainer
-from ray.train.v2.jax import JaxTrainer
 
 from .harness import ON_TENSORFLOW, assert_close
 from .jobs import elastic
 from .test_jobs import _secret_outside_the_home, running  # noqa: F401
 
+if ON_TENSORFLOW:
+    from ray.train.tensorflow import TensorflowTrainer as Trainer
+else:
+    from ray.train.v2.jax import JaxTrainer as Trainer
+
 pytestmark = pytest.mark.filterwarnings("ignore")
-Trainer = TensorflowTrainer if ON_TENSORFLOW else JaxTrainer
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -76,10 +79,12 @@ def assert_continued(folder, sizes, repeats):
 
 
 @pytest.fixture
-def cluster(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path.cwd()), prepend=os.pathsep)
-    with tempfile.TemporaryDirectory() as folder:  # Its sockets need a short path.
-        head = {"num_cpus": 2, "include_dashboard": False, "temp_dir": folder}
+def cluster():
+    with (
+        tempfile.TemporaryDirectory() as folder,  # Its sockets need a short path.
+        mock.patch.dict(os.environ, RAY_TMPDIR=folder, PYTHONPATH=str(Path.cwd())),
+    ):
+        head = {"num_cpus": 2, "include_dashboard": False}
         found = Cluster(initialize_head=True, connect=True, head_node_args=head)
         yield found
         ray.shutdown()

@@ -44,7 +44,7 @@ class Callbacks:
         }
         changes = any(map(self._changes_model, self.steering.values()))
         #: On any rank, since a script may give a callback to one alone.
-        self.changes_model = any(group.gather(changes, "the start of fit"))
+        self.changes_model = group.reduce(changes, any, "the start of fit")
         self._listeners = [name for name, found in reaches.items() if _holds_trial(found)]
         # One that keeps the best model must know how good it was.
         self._remembering = [

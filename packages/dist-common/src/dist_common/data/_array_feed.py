@@ -8,10 +8,9 @@ from typing import Any, final
 import numpy as np
 
 from .. import keras_api
-from ..arrays import arrays_in, checksum, map_arrays, size_in_bytes
+from ..arrays import arrays_in, map_arrays, size_in_bytes
 from ..contract import Block, Rows, Topology, Tree, is_out_of_memory
-from ..ranks import ProcessGroup
-from ._differences import accept_chiefs_table
+from ._agreed_arrays import AgreedArrays
 from ._feed import BlockFeed
 from ._residency import resident_budget, resident_feeds
 
@@ -41,10 +40,12 @@ class ArrayFeed(BlockFeed):
         topology: Topology,
         table: Tree,
         shuffle: bool,
+        is_agreed: bool = False,
     ) -> None:
         super().__init__(epochs, passes)
         self._topology = topology
-        self._table = table
+        self._agreed = AgreedArrays(topology.group)
+        self._table = table if is_agreed else self._agreed.of(table)
         self._is_snapshot = False
         self._on_device: Tree = None
         self._rows = len(arrays_in(table)[0])
@@ -66,7 +67,7 @@ class ArrayFeed(BlockFeed):
                 if not is_out_of_memory(error):
                     raise
         fits = self._on_device is not None
-        self.resident = all(self._topology.group.gather(fits, "the opening of arrays"))
+        self.resident = self._topology.group.reduce(fits, all, "the opening of arrays")
         return self.resident
 
     def leave_device(self) -> None:
@@ -85,7 +86,7 @@ class ArrayFeed(BlockFeed):
     def refresh(self) -> None:
         if not self._topology.snapshots_arrays:
             table = keras_api.dense_arrays(self.epochs.data_adapter)
-            self._table, self._on_device = agreed_table(table, self._topology.group), None
+            self._table, self._on_device = self._agreed.of(table), None
 
     def snapshot(self) -> None:
         if not self._is_snapshot:
@@ -129,14 +130,6 @@ class ArrayFeed(BlockFeed):
         if self._on_device is None:
             self._upload()
         return Block(self._on_device, count, stack(np.r_[rows].astype(np.int32), slice(None)))
-
-
-def agreed_table(table: Tree, group: ProcessGroup) -> Tree:
-    """An unseeded shuffle or split gives each process other arrays; the chief's stand."""
-    if group.size == 1 or len(set(group.gather(checksum(table), "the check of arrays"))) == 1:
-        return table
-    accept_chiefs_table(table, group)
-    return group.broadcast(table, "the chief's arrays")
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:

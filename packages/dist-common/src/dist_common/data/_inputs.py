@@ -13,7 +13,7 @@ from ..arrays import arrays_in, digest, map_arrays, row_count
 from ..contract import Topology, Tree
 from ..per_process import PerProcess, is_per_process, unwrapped
 from ..ranks import ProcessGroup
-from ._array_feed import ArrayFeed, agreed_table
+from ._array_feed import ArrayFeed
 from ._differences import accept_chiefs, is_one_cache, sharded_input
 from ._feed import Feed, no_data
 from ._own_batches import RankBatches, side_by_side, with_the_others
@@ -89,7 +89,7 @@ def _global_feed(
     if adapter.num_batches == 0:
         raise no_data()
     if (table := _table_of(epochs)) is not None:
-        return ArrayFeed(epochs, passes, topology, agreed_table(table, group), shuffle)
+        return ArrayFeed(epochs, passes, topology, table, shuffle)
     shares_cache = is_one_cache(files, group)
     read = _reader(epochs, topology, reads=not (group.rank and shares_cache))
     if group.rank:
@@ -115,7 +115,7 @@ def _own_feed(epochs: keras_api.Epochs, topology: Topology, x: Any) -> Feed:
     if 0 in lengths:
         raise no_data()
     if table is not None and not _first_unlike(found):
-        return ArrayFeed(epochs, 1, topology, table, shuffle=False)
+        return ArrayFeed(epochs, 1, topology, table, shuffle=False, is_agreed=True)
     # On several hosts, one name may stand for several files.
     if is_one_cache(files, group) and len(set(group.hosts)) == 1 and not _first_unlike(found):
         read = _reader(epochs, topology, reads=not group.rank)

@@ -175,7 +175,7 @@ class Checkpointing:
             run.state.restore_draws(saved)
         self._bound.model.stop_training, self._saved = saved["facts"]["stopped"], {}
         has_repeated = is_finished or inputs.has_repeated(saved.get("inputs", {}))
-        if all(self._group.gather(has_repeated, "a checkpoint")):
+        if self._group.reduce(has_repeated, all, "a checkpoint"):
             return
         problem = "the training data gave other batches for this epoch than in the earlier run."
         if not inputs.draws:

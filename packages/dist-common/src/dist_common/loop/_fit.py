@@ -90,7 +90,7 @@ def fit(
         callbacks.on_train_begin()
         remaining = range(keras_api.first_epoch(model, initial_epoch), epochs)
         remaining, logs = checkpoints.epochs_left(remaining) if checkpoints else (remaining, {})
-        refresh = any(group.gather(runs_user_code(callbacks), "the start of fit"))
+        refresh = group.reduce(runs_user_code(callbacks), any, "the start of fit")
         runner = bound.runner("train")
         for epoch in remaining:
             runner.reset_metrics()

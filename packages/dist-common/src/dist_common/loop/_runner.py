@@ -129,7 +129,7 @@ class Runner:
         self.choose(feed, first_batch, self.is_watched(callbacks))
 
     def is_watched(self, callbacks: Any) -> bool:
-        return any(self.group.gather(watches_batches(callbacks, self.mode), "an epoch"))
+        return self.group.reduce(watches_batches(callbacks, self.mode), any, "an epoch")
 
     def _check_program(self, batch: Tree | LocalBatch) -> None:
         """A Python value in the user's own code shows nowhere but in the traced step."""
@@ -239,10 +239,10 @@ class Runner:
         """One rank's wish to stop or to pause holds for all. The pace is the chief's."""
         flag = _STOP_FLAGS[self.mode]
         own = stop or bool(getattr(self.model, flag)), pause, pace
-        stops, pauses, paces = zip(*self.group.gather(own, f"a {self.mode} step"), strict=True)
-        if any(stops):
+        agreed = self.group.reduce(own, _agreement, f"a {self.mode} step")
+        if agreed[0]:
             setattr(self.model, flag, True)
-        return any(stops), any(pauses), paces[0]
+        return agreed
 
     def fetch(self, result: Any, count: int | None = None) -> Tree:
         with self.lock:
@@ -253,6 +253,11 @@ class Runner:
 
     def join(self, parts: list[Tree]) -> Tree:
         return map_arrays(lambda *pieces: self.executor.concatenate(pieces), *parts)
+
+
+def _agreement(wishes: list[tuple[bool, bool, int]]) -> tuple[bool, bool, int]:
+    stops, pauses, paces = zip(*wishes, strict=True)
+    return any(stops), any(pauses), paces[0]
 
 
 def _unstack(stack: np.ndarray[Any, Any], count: int) -> np.ndarray[Any, Any]:

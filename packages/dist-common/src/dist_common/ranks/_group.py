@@ -20,6 +20,7 @@ from ._link import Link
 from ._offers import Offers
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 _LEAVING = "the end of the script"
 # How long the other ranks have to raise too, for an error to count as everyone's.
@@ -84,6 +85,13 @@ class ProcessGroup:
         chiefs = self._exchange(call, part, lambda parts: parts[0])
         return decode(chiefs) if self.rank else value
 
+    def reduce(self, value: T, combine: Callable[[list[T]], U], call: str) -> U:
+        """Of every rank's value. Only the result is sent back, however many ranks there are."""
+        if self.size == 1:
+            return combine([value])
+        result: U = self._exchange(call, value, combine)
+        return result
+
     def gather_aside(self, value: T) -> list[T]:
         """Like `gather`, for the thread that writes checkpoints while the others go on."""
         if self.rank:
@@ -114,7 +122,7 @@ class ProcessGroup:
         return parcels.unwrap(parcel, self.key) if self.rank else value
 
     def barrier(self, call: str = "barrier") -> None:
-        self.gather(None, call)
+        self.reduce(None, any, call)
 
     def _exchange(self, call: str, part: Any, combine: Callable[[list[Any]], Any]) -> Any:
         if is_aside := threading.current_thread() is self._lookout:
@@ -128,19 +136,21 @@ class ProcessGroup:
                 self._offers.decline_below(self._calls)
         if self.rank:
             self._links[0].send("part aside" if is_aside else "part", (self._calls, call, part))
-            calls, result = inboxes[self._links[0]].get()
+            chiefs, stray, result = inboxes[self._links[0]].get()
         else:
             arrivals = [(call, part), *(inbox.get() for inbox in inboxes.values())]
             calls, parts = zip(*arrivals, strict=True)
-            result = combine(list(parts)) if len(set(calls)) == 1 else None
+            chiefs, stray = call, next((at for at in enumerate(calls) if at[1] != call), None)
+            result = None if stray else combine(list(parts))
             if not is_aside:
                 self._notices.clear()
+            reply = encode(("reply aside" if is_aside else "reply", (chiefs, stray, result)))
             for link in self._links:
-                link.send("reply aside" if is_aside else "reply", (calls, result))
-        if strays := [rank for rank, other in enumerate(calls) if other != calls[0]]:
+                link.send_encoded(reply)
+        if stray:
             raise RuntimeError(
-                f"The ranks are out of step: rank 0 is at {calls[0]}, but rank {strays[0]} is at "
-                f"{calls[strays[0]]}. Make the same calls on every rank, in the same order."
+                f"The ranks are out of step: rank 0 is at {chiefs}, but rank {stray[0]} is at "
+                f"{stray[1]}. Make the same calls on every rank, in the same order."
             )
         return result
 
@@ -305,7 +315,7 @@ class ProcessGroup:
     def _on_message(self, link: Link, message: tuple[str, Any]) -> None:
         kind, content = message
         if kind in ("reply", "reply aside", "answer"):
-            if kind != "answer" and set(content[0]) == {_LEAVING}:
+            if kind != "answer" and content[:2] == (_LEAVING, None):
                 self._left = True  # Before the chief's connection closes.
             (self._asides if kind == "reply aside" else self._inboxes)[link].put(content)
         elif kind == "part aside":

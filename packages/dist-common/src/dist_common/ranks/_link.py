@@ -54,7 +54,7 @@ class Link:
 
         def beat() -> None:
             while not self._lost.wait(self._timeout / _BEATS_PER_TIMEOUT):
-                self._send(_BEAT)
+                self.send_encoded(_BEAT)
 
         for work in (read, beat):
             name = f"keras-dist-{work.__name__}-{self.peer}"
@@ -73,7 +73,7 @@ class Link:
         return data
 
     def send(self, *message: Any) -> None:
-        self._send(encode(message))
+        self.send_encoded(encode(message))
 
     def send_last(self, deadline: float, *message: Any) -> None:
         """A short message, which is dropped rather than waited for if the peer is stuck."""
@@ -82,7 +82,7 @@ class Link:
                 self._connection.send(b"".join(_frame(encode(message))), socket.MSG_DONTWAIT)
             self._sending.release()
 
-    def _send(self, message: Encoded) -> None:
+    def send_encoded(self, message: Encoded) -> None:
         # The reading thread reports a broken connection.
         with self._sending, contextlib.suppress(OSError):
             for chunk in _frame(message):

@@ -109,12 +109,15 @@ def _receive(listener: socket.socket, terms: handshake.Handshake, timeout: float
     arrived: dict[int, socket.socket] = {}
     unproved: list[int] = []
     deadline, problem = time.monotonic() + timeout, None
+
+    def missing() -> str:
+        return ", ".join(str(rank) for rank in range(1, size) if rank not in arrived)
+
     while len(arrived) < size - 1 and not problem:
-        missing = ", ".join(str(rank) for rank in range(1, size) if rank not in arrived)
         listener.settimeout(max(0.01, min(_PATIENCE_SECONDS, deadline - time.monotonic())))
         if time.monotonic() > deadline:
             problem = (
-                f"rank {missing} did not arrive within {timeout:g} s. Check that every process "
+                f"rank {missing()} did not arrive within {timeout:g} s. Check that every process "
                 f"was started and can reach rank 0, or raise `timeout`. {RUN_ALONE}"
             )
             break
@@ -122,14 +125,14 @@ def _receive(listener: socket.socket, terms: handshake.Handshake, timeout: float
             connection, (host, *_) = listener.accept()
         except TimeoutError:
             if time.monotonic() < deadline:
-                logger.info("Waiting for rank %s.", missing)
+                logger.info("Waiting for rank %s.", missing())
             continue
         arrival = _admit(connection, host, terms)
         if arrival is None:
             connection.close()
         elif arrival.rank in arrived:
             problem = (
-                f"two processes arrived as rank {arrival.rank}, and none as rank {missing}. Give "
+                f"two processes arrived as rank {arrival.rank}, and none as rank {missing()}. Give "
                 f"each process its own rank, and each job its own {TOKEN}."
             )
             arrived[-1] = connection

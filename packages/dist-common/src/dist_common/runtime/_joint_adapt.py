@@ -28,7 +28,7 @@ def adapt(stock: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -
         return stock(layer, *args, **kwargs)
     with joint_calls.offer("adapt", group) as is_joint:
         # A script that knows its rank may be adapting another feature on each.
-        if not is_joint or any(group.gather(any(rank_reads.clues()), "adapt")):
+        if not is_joint or group.reduce(any(rank_reads.clues()), any, "adapt"):
             return stock(layer, *args, **kwargs)
         agree = functools.partial(_take_chiefs, layer, runtime.topology)
         with by_itself(), runtime.topology.outside_scope(), setting(_agree, agree):

@@ -40,4 +40,4 @@ class Load:
         place = socket.gethostname(), self._cores
         ranks = self._group.gather((place, own), "tuning")
         others = work - sum(used for where, used in ranks if where == place)
-        return any(self._group.gather(others > _BUSY_SHARE * seconds * len(self._cores), "tuning"))
+        return self._group.reduce(others > _BUSY_SHARE * seconds * len(self._cores), any, "tuning")

@@ -135,7 +135,7 @@ class Tuner:
         most, topology = _MAX_BLOCK_BYTES[self._context.device_type], self._context.topology
         if (spare := spare_bytes(topology)) is not None:
             # A power of two, so that the verdict's key does not follow each change in memory.
-            share = min(topology.group.gather(max(1, spare // _BLOCKS_IN_FLIGHT), "tuning"))
+            share = topology.group.reduce(max(1, spare // _BLOCKS_IN_FLIGHT), min, "tuning")
             most = min(most, 1 << share.bit_length() - 1)
         return min(most // max(1, size), _MAX_BLOCK_STEPS)
 
@@ -201,7 +201,7 @@ class Tuner:
         return Verdict(*fields) if fields else None
 
     def _on_any_rank(self, finding: bool) -> bool:
-        return any(self._context.topology.group.gather(finding, "tuning"))
+        return self._context.topology.group.reduce(finding, any, "tuning")
 
     def _search_among_equals(
         self,

@@ -41,7 +41,7 @@ def all_see(group: ProcessGroup, folder: Folder, name: str) -> bool:
             return True
 
     seen = group.rank == 0 or _outcome(lambda: patiently(sees, _SEEING_SECONDS))[0]
-    return all(group.gather(seen, CALL))
+    return group.reduce(seen, all, CALL)
 
 
 def all_reach(group: ProcessGroup, folder: Folder) -> bool:
