@@ -30,7 +30,7 @@ WORKLOADS = {name: workload for suite in SUITES.values() for name, workload in s
 # Eight whole copies of these, with their optimizers' slots, take gigabytes.
 LARGE = "large_transformer", "resnet50"
 # Each row takes from another, wherever that lies.
-MIXING = ["CutMix", "MixUp"]
+MIXING = ["CutMix", "MixUp", *["Mosaic"] * hasattr(layers, "Mosaic")]
 # Keras compiles no step that holds one of these.
 EAGER = ["Crop", "ElasticTransform", "Perspective", "Rotation", "Shear", "Translation", "Zoom"]
 EAGER = ["AugMix", "RandAugment", *(f"Random{name}" for name in EAGER)]

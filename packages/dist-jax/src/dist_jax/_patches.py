@@ -44,6 +44,12 @@ PATCHES = [
         Patch(target, partial(rewrites.fourier, axes), "XLA gathers all rows for an FFT.")
         for target, axes in keras_api.FOURIER.items()
     ),
+    Patch(
+        keras_api.CONVOLUTIONS,
+        rewrites.convolution,
+        "For a sharded kernel's gradient, XLA gathers all rows.",
+    ),
+    Patch(keras_api.EQUALIZE_TILES, rewrites.each_image, "It indexes one table of all rows."),
     Patch([f"{targets.RANDOM}.{name}" for name in _DRAWS], split_draw, "Noise is split as rows."),
     Patch("keras.layers.RNN.get_initial_state", split_draw, "Else it is split as the weights are."),
     Patch("keras.Model.quantize", _in_own_scope, "The new weights are sharded, after a scope too."),

@@ -10,7 +10,15 @@ from dist_common.contract import Mode, Model
 from dist_common.keras_api import layers_of
 
 from . import _depthwise, _flat_dense, _lstm, _max_pool
-from ._kernels import attention, cudnn_lstm, fourier, kernels_for, lstm_in_order
+from ._kernels import (
+    attention,
+    convolution,
+    cudnn_lstm,
+    each_image,
+    fourier,
+    kernels_for,
+    lstm_in_order,
+)
 from ._rewrite import Rewrite
 
 REWRITES = (

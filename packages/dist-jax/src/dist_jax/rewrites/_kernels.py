@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import keras
 from dist_common.context_vars import setting
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from .. import keras_api
 
@@ -42,6 +42,12 @@ def _rows_axis() -> tuple[Mesh, str] | None:
         return None
     mesh, axis = distribution.device_mesh.backend_mesh, distribution.batch_dim_name
     return (mesh, axis) if mesh.shape[axis] > 1 else None
+
+
+def _mesh_of_rows_only() -> Mesh | None:
+    """On a mesh with a second axis, the user has said how the weights are divided."""
+    found = _rows_axis()
+    return found[0] if found and found[0].size == found[0].shape[found[1]] else None
 
 
 def on_own_rows(kernel: Kernel, arrays: Sequence[Any], axes: Sequence[Any], out_axes: Any) -> Any:
@@ -79,6 +85,20 @@ def fourier(signal_axes: int, stock: Kernel, /, x: Any, *args: Any, **kwargs: An
         [0] * len(parts),
         0,
     )
+
+
+def convolution(stock: Kernel, /, inputs: Any, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    """A kernel is small beside the images, so it is the one that travels."""
+    if mesh := _mesh_of_rows_only():
+        whole = NamedSharding(mesh, PartitionSpec())
+        kernel = jax.lax.with_sharding_constraint(keras.ops.convert_to_tensor(kernel), whole)
+    return stock(inputs, kernel, *args, **kwargs)
+
+
+def each_image(stock: Kernel, layer: Any, /, images: Any, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(images, jax.core.Tracer) or images.ndim != 4:
+        return stock(layer, images, *args, **kwargs)
+    return on_own_rows(lambda own: stock(layer, own, *args, **kwargs), [images], [0], 0)
 
 
 def cudnn_lstm(stock: Kernel, /, *arrays: Any, **options: Any) -> Any:
@@ -121,10 +141,7 @@ def attention(
     run = functools.partial(
         stock, scale=scale, is_causal=is_causal, flash_attention=flash_attention
     )
-    found = _rows_axis()
-    # On a mesh with a second axis, JAX's own rule can divide the heads as well.
-    has_rows_only = found and found[0].size == found[0].shape[found[1]]
-    if flash_attention is False or not has_rows_only or not keras_api.has_flash(*arrays[:4]):
+    if flash_attention is False or not _mesh_of_rows_only() or not keras_api.has_flash(*arrays[:4]):
         return run(*arrays)
     has_rows = (a is not None and a.ndim == query.ndim and len(a) == len(query) for a in arrays)
     axes = [0 if has else None for has in has_rows]
