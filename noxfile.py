@@ -223,7 +223,9 @@ def engines(session, backend):
     """Real Ray Train, torchrun and SLURM. It needs root, and Debian's slurm-wlm."""
     sync(session, "integration", backend=backend)
     session.install("ray[train]>=2.61", "torch>=2.13")
-    cut_off = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec pytest "$@"', "pytest"]
+    # SLURM resolves no name on a host whose only address is 127.0.0.1.
+    script = 'ip link set lo up && ip address add 127.0.0.2/8 dev lo && exec pytest "$@"'
+    cut_off = ["unshare", "--net", "sh", "-c", script, "pytest"]
     options = {"env": {"RAY_USAGE_STATS_ENABLED": "0"}, "external": True}
     session.run(*cut_off, "integration_tests/engines.py", *session.posargs, **options)
 

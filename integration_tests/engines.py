@@ -149,7 +149,9 @@ def test_elastic_ray_goes_from_2_to_3_to_2_workers(cluster, stock, tmp_path):
     assert journal(tmp_path)[-1][2][0] > 0
 
 
-def test_elastic_torchrun_goes_from_2_to_3_to_2_workers(stock, tmp_path):
+def test_elastic_torchrun_goes_from_2_to_3_to_2_workers(stock, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
+
     def agent(workers):
         return [
             *[sys.executable, "-m", "torch.distributed.run", "--nnodes=1:2", "--max-restarts=3"],
