@@ -40,6 +40,13 @@ def _cut_off():
     assert [name for name, found in psutil.net_if_stats().items() if found.isup] == ["lo"]
 
 
+@pytest.fixture(autouse=True)
+def _no_leaks():
+    """In place of the suite's check, since the engines set variables."""
+    with mock.patch.dict(os.environ):
+        yield
+
+
 @pytest.fixture(scope="module")
 def stock():
     model = elastic.build()
@@ -80,10 +87,8 @@ def assert_continued(folder, sizes, repeats):
 
 @pytest.fixture
 def cluster():
-    with (
-        tempfile.TemporaryDirectory() as folder,  # Its sockets need a short path.
-        mock.patch.dict(os.environ, RAY_TMPDIR=folder, PYTHONPATH=str(Path.cwd())),
-    ):
+    with tempfile.TemporaryDirectory() as folder:  # Its sockets need a short path.
+        os.environ.update(RAY_TMPDIR=folder, PYTHONPATH=str(Path.cwd()))
         head = {"num_cpus": 2, "include_dashboard": False}
         found = Cluster(initialize_head=True, connect=True, head_node_args=head)
         yield found
@@ -149,8 +154,8 @@ def test_elastic_ray_goes_from_2_to_3_to_2_workers(cluster, stock, tmp_path):
     assert journal(tmp_path)[-1][2][0] > 0
 
 
-def test_elastic_torchrun_goes_from_2_to_3_to_2_workers(stock, tmp_path, monkeypatch):
-    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
+def test_elastic_torchrun_goes_from_2_to_3_to_2_workers(stock, tmp_path):
+    os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
 
     def agent(workers):
         return [
@@ -174,7 +179,7 @@ def test_elastic_torchrun_goes_from_2_to_3_to_2_workers(stock, tmp_path, monkeyp
 
 
 @pytest.fixture
-def slurm(tmp_path, monkeypatch):
+def slurm(tmp_path):
     """One node of two cores."""
     (folder := tmp_path / "slurm").mkdir()
     host = socket.gethostname().partition(".")[0]
@@ -190,7 +195,7 @@ def slurm(tmp_path, monkeypatch):
         "PartitionName=all Nodes=ALL Default=YES",
     ]
     (folder / "slurm.conf").write_text("\n".join(settings))
-    monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
+    os.environ["SLURM_CONF"] = str(folder / "slurm.conf")
     with running([["slurmctld", "-D"], ["slurmd", "-D"]], stdout=None):
         yield
 

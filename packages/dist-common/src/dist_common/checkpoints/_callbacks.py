@@ -12,9 +12,10 @@ import keras
 import numpy as np
 
 from ..contract import Model
+from ..inspection import bytecode, random_states
+from ..inspection.reach import Reach, Slot, is_variable, own_classes
 from ..ranks import ProcessGroup
-from . import _code, _declared, _randomness, _slots
-from ._reach import Reach, Slot, is_variable, own_classes
+from . import _declared, _slots
 from .storage import encode
 
 _CHANGES_MODEL = frozenset(
@@ -93,7 +94,7 @@ class Callbacks:
         named = {name for code in reach.code for name in code.attributes}
         # A method of the user's model or dataset may do it for the callback.
         methods = [
-            _code.read(inspect.unwrap(method).__code__)
+            bytecode.read(inspect.unwrap(method).__code__)
             for kind in {kind for part in self._parts for kind in own_classes(type(part))}
             for name, method in vars(kind).items()
             if name in named and not name.startswith(("__", "on_")) and inspect.isfunction(method)
@@ -160,7 +161,7 @@ class Callbacks:
         return {
             "callbacks": self._declared_states(),
             "values": _slots.changed(slots, self._before)[0],
-            "generators": {name: _randomness.state_of(g) for name, g in generators.items()},
+            "generators": {name: random_states.state_of(g) for name, g in generators.items()},
             "lost": lost,
         }
 
@@ -175,7 +176,7 @@ class Callbacks:
             else:
                 self._add_attribute(name, value)
         for name in generators.keys() & saved.get("generators", {}).keys():
-            _randomness.set_state(generators[name], saved["generators"][name])
+            random_states.set_state(generators[name], saved["generators"][name])
 
     def _add_attribute(self, name: str, value: Any) -> None:
         """One that a callback makes only later in a fit."""
@@ -199,7 +200,7 @@ def _holds_trial(reach: Reach) -> bool:
     """Whether it only reports to a trial of Optuna's."""
     modules = (type(value).__module__ for value in reach.foreign.values())
     is_passive = not reach.names & (_CHANGES_MODEL | _SAVES_MODEL | {"predict", "evaluate"})
-    return is_passive and "report" in reach.names and "optuna" in map(_code.package_of, modules)
+    return is_passive and "report" in reach.names and "optuna" in map(bytecode.package_of, modules)
 
 
 def _is_saved_otherwise(value: Any) -> bool:

@@ -12,8 +12,8 @@ import numpy as np
 from .. import keras_api
 from ..arrays import short_digest
 from ..contract import Model
+from ..inspection.reach import Reach, Slot
 from ..model import describe
-from ._reach import Reach, Slot
 from ._variables import Variables, weights_of
 
 Values = dict[str, Any]

@@ -8,8 +8,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from ._randomness import digest_of
-from ._reach import Slot, has_values, is_clock, is_variable
+from ..inspection.random_states import digest_of
+from ..inspection.reach import Slot, has_values, is_clock, is_variable
 from .storage import encode
 
 _COLLECTIONS = list, set, collections.deque

@@ -7,8 +7,8 @@ import keras
 
 from .. import keras_api
 from ..contract import Model
+from ..inspection.reach import Reach
 from ..model import optimizers_of, with_inner
-from ._reach import Reach
 
 
 def weights_of(model: Any, prefix: str = "") -> dict[str, Any]:

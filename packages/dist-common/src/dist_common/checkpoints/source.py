@@ -17,10 +17,11 @@ from .. import keras_api
 from ..arrays import map_arrays
 from ..contract import LocalBatch, Model, Tree, own_rows
 from ..data import Feed, wait_until_closed
+from ..inspection import bytecode, random_states
+from ..inspection.reach import Reach
 from ..keras_api import shuffle
 from ..per_process import is_per_process, unwrapped
-from . import _code, _digests, _randomness
-from ._reach import Reach
+from . import _digests
 from ._variables import held_by
 
 _FIRST_BATCHES = 2
@@ -54,7 +55,7 @@ class Source:
             return
         if shuffle.shuffles_with_random(feed.epochs.data_adapter):
             self.draws, self._state = True, {}
-            self.is_unseeded |= not _randomness.is_script_seeded()
+            self.is_unseeded |= not random_states.is_script_seeded()
         self._peeked = keras_api.peeked_batches(feed.epochs.data_adapter)
         if self._peeked is not None and not self.first:
             self.first += map(_digests.of_batch, self._peeked)
@@ -99,8 +100,8 @@ class Source:
             if slot.name in reach.changing or isinstance(slot.owner, keras.utils.PyDataset)
             if isinstance(value := slot.get(), bool | int | float | np.number)
         }
-        generators = reach.generators | (_randomness.GLOBAL if self.draws else {})
-        found |= {name: _randomness.state_of(generator) for name, generator in generators.items()}
+        generators = reach.generators | (random_states.GLOBAL if self.draws else {})
+        found |= {name: random_states.state_of(generator) for name, generator in generators.items()}
         return found | {name: np.array(v.numpy()) for name, v in self._seeds().items()}
 
     def _seeds(self) -> dict[str, Any]:
@@ -120,7 +121,7 @@ class Source:
                 wait_until_closed()
                 self._apply()
             return
-        digest, state = _randomness.digest_of, self._current_state()
+        digest, state = random_states.digest_of, self._current_state()
         self._journal.append(
             {
                 name: value
@@ -131,10 +132,10 @@ class Source:
         self._state = state
 
     def _apply(self) -> None:
-        generators, seeds = self.reach.generators | _randomness.GLOBAL, self._seeds()
+        generators, seeds = self.reach.generators | random_states.GLOBAL, self._seeds()
         for name, value in self._state.items():
             if name in generators:
-                _randomness.set_state(generators[name], value)
+                random_states.set_state(generators[name], value)
             elif name in seeds:
                 seeds[name].assign(value)
             elif name in self.reach.slots:
@@ -177,17 +178,17 @@ def _draws(reach: Reach) -> tuple[bool, bool]:
         for part in reach.parts.values()
     )
     libraries = {
-        _code.package_of(getattr(value, "__module__", None))
+        bytecode.package_of(getattr(value, "__module__", None))
         for value in reach.foreign.values()
         if callable(value) or hasattr(value, "sampler")
     }
-    is_opaque = "torch" in libraries or not all(map(_code.is_framework, filter(None, libraries)))
+    is_opaque = "torch" in libraries or not all(map(bytecode.is_framework, filter(None, libraries)))
     is_named = any(map(_DRAWING.fullmatch, [*reach.names, *reach.setup, *reach.words]))
     if not (seeds or has_seed_generator or reach.generators or is_opaque or is_named):
         return False, False
     return True, (
         0 in seeds
         or any(code.makes_unseeded_generator for code in reach.code)
-        or any(map(_randomness.is_unseeded, reach.generators.values()))
-        or not _randomness.is_script_seeded()
+        or any(map(random_states.is_unseeded, reach.generators.values()))
+        or not random_states.is_script_seeded()
     )

@@ -11,8 +11,9 @@ from .. import keras_api
 from ..arrays import short_digest
 from ..contract import Executor, LocalBatch, Mode, Model, Recipe, Tree, TunableExecutor
 from ..execution import ExecutionContext
+from ..inspection import random_states
 from ..log import logger
-from . import _legacy, _randomness
+from . import _legacy
 from ._callbacks import Callbacks
 from ._setup import Setup
 from ._variables import Variables
@@ -33,7 +34,7 @@ class State:
         self._setup = (
             Setup(model, variables) if callbacks.changes_model or model.run_eagerly else None
         )
-        self._first_draws = {name: _digest(g) for name, g in _randomness.GLOBAL.items()}
+        self._first_draws = {name: _digest(g) for name, g in random_states.GLOBAL.items()}
 
     def note_trace(self, executor: Executor, batch: Tree | LocalBatch) -> None:
         """Before an executor's first step."""
@@ -58,7 +59,7 @@ class State:
         variables = self._variables.with_those_of(reaches.values())
         names = {id(variable): name for name, variable in variables.items()}
         optimizers = self._variables.optimizers()
-        draws = {name: _randomness.state_of(g) for name, g in _randomness.GLOBAL.items()}
+        draws = {name: random_states.state_of(g) for name, g in random_states.GLOBAL.items()}
         content = self._callbacks.snapshot(reaches) | {
             "names": list(variables),
             "optimizers": {
@@ -74,7 +75,7 @@ class State:
             "global_seed": (seeds := keras_api.global_seed_generator()) and seeds.state.numpy(),
             "draws": {
                 name: (self._first_draws[name], draws[name])
-                for name, generator in _randomness.GLOBAL.items()
+                for name, generator in random_states.GLOBAL.items()
                 if _digest(generator) != self._first_draws[name]
             },
         }
@@ -154,7 +155,7 @@ class State:
         """Where they began alike, what the script draws next is what it drew then."""
         for name, (first, state) in saved.get("draws", {}).items():
             if first == self._first_draws[name]:
-                _randomness.set_state(_randomness.GLOBAL[name], state)
+                random_states.set_state(random_states.GLOBAL[name], state)
 
 
 def assign(variables: Mapping[str, Any], values: Mapping[str, Any], keeps_values: bool) -> None:
@@ -167,7 +168,7 @@ def assign(variables: Mapping[str, Any], values: Mapping[str, Any], keeps_values
 
 
 def _digest(generator: Any) -> str:
-    return short_digest(_randomness.digest_of(_randomness.state_of(generator)))
+    return short_digest(random_states.digest_of(random_states.state_of(generator)))
 
 
 def _some(names: list[str]) -> str:

@@ -10,9 +10,9 @@ import numpy as np
 from ... import keras_api
 from ...arrays import map_arrays, short_digest, signature
 from ...contract import Executor, LocalBatch, Model, Topology, Tree
+from ...inspection.reach import Reach
 from ...model import describe
 from .._callbacks import Callbacks
-from .._reach import Reach
 from .._variables import Variables
 from . import _configuration, _own_code
 from ._behaviour import Behaviour, behaviour_of

@@ -8,9 +8,10 @@ import numpy as np
 from ... import keras_api
 from ...arrays import arrays_in, short_digest
 from ...data import Feed
+from ...inspection import random_states
 from ...keras_api import shuffle
 from ...model import config_of
-from .. import _digests, _randomness
+from .. import _digests
 from ..source import Source, tf_data_seeds
 from ._configuration import of_layers
 from ._own_code import text_of
@@ -50,8 +51,10 @@ def _of_stream(source: Source) -> Input:
     found: Input = {"content": short_digest(held), "is_random": source.is_unseeded}
     if source.draws:
         small = [_digests.of_collection(v) for v in reach.data.values() if not _is_bulk(v)]
-        seeded = [g for g in reach.generators.values() if not _randomness.is_unseeded(g)]
-        states = [_randomness.digest_of(_randomness.state_of(generator)) for generator in seeded]
+        seeded = [g for g in reach.generators.values() if not random_states.is_unseeded(g)]
+        states = [
+            random_states.digest_of(random_states.state_of(generator)) for generator in seeded
+        ]
         layers = [part for part in reach.parts.values() if isinstance(part, keras.Layer)]
         settings = [sorted(of_layers(layer).items()) for layer in layers]
         literals = (

@@ -6,9 +6,9 @@ import keras
 import numpy as np
 
 from ...arrays import array_digest, short_digest
+from ...inspection.reach import Reach
 from ...model import rounded
 from .. import _digests
-from .._reach import Reach
 
 
 def numbers_of(reach: Reach) -> str:

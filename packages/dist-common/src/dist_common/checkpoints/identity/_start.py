@@ -12,9 +12,9 @@ import numpy as np
 
 from ... import keras_api
 from ...arrays import array_digest
+from ...inspection import bytecode, random_states
+from ...inspection.reach import Reach
 from ...model import config_of
-from .. import _code, _randomness
-from .._reach import Reach
 
 UNSEEDED = "unseeded"
 # A draw that is laid out over several devices may round otherwise.
@@ -29,7 +29,7 @@ class _Draw:
 
     #: One of Keras's own, which can draw the same again.
     initializer: Any
-    python_words: _randomness.Words | None
+    python_words: random_states.Words | None
     #: Of the value, where a random initializer of the user's gave it.
     first_digest: str = ""
 
@@ -55,7 +55,7 @@ def note_first_value(stock: Callable[..., None], variable: Any, initializer: Any
             first.append(_digest(value))
         return value
 
-    words = _randomness.python_words()
+    words = random_states.python_words()
     is_noted = words and "float" in variable.dtype and _is_own_draw(initializer)
     stock(variable, noted if is_noted else initializer)
     _note(
@@ -65,7 +65,7 @@ def note_first_value(stock: Callable[..., None], variable: Any, initializer: Any
 
 
 def _is_own_draw(initializer: Any) -> bool:
-    if _code.is_framework(getattr(initializer, "__module__", None)):
+    if bytecode.is_framework(getattr(initializer, "__module__", None)):
         return False
     function = initializer if inspect.isfunction(initializer) else type(initializer).__call__
     reach = Reach({"": function})
@@ -92,24 +92,24 @@ def origins(variables: Mapping[str, Any], holders: Iterable[Any]) -> dict[str, s
     }
 
 
-def _words_at(variable: Any) -> _randomness.Words | None:
+def _words_at(variable: Any) -> random_states.Words | None:
     """A variable from before the first scope is judged by how things stand now."""
     draw = _draws.get(id(variable))
-    return draw.python_words if draw else _randomness.python_words()
+    return draw.python_words if draw else random_states.python_words()
 
 
 def _is_unseeded(part: Any, seed: Any, variable: Any) -> bool:
     """Of an initializer or a seed generator."""
     words = _words_at(variable)
     if keras_api.was_given_a_seed(part):
-        return _randomness.is_chance(seed, words)
-    return not _randomness.was_seeded(words)
+        return random_states.is_chance(seed, words)
+    return not random_states.was_seeded(words)
 
 
 def _origin(variable: Any, layer: Any) -> str:
     value, draw = np.asarray(variable.numpy()), _draws.get(id(variable))
     is_own_draw = draw and draw.first_digest and draw.first_digest == _digest(value)
-    if is_own_draw and not _randomness.was_seeded(_words_at(variable)):
+    if is_own_draw and not random_states.was_seeded(_words_at(variable)):
         return UNSEEDED
     for initializer in [draw.initializer] if draw else vars(layer).values() if layer else ():
         if _is_repeatable_draw(initializer) and (scale := _scale(initializer, variable, value)):
@@ -127,7 +127,7 @@ def _origin(variable: Any, layer: Any) -> str:
 def _is_repeatable_draw(initializer: Any) -> bool:
     return (
         isinstance(initializer, keras.Initializer)
-        and _code.is_framework(type(initializer).__module__)
+        and bytecode.is_framework(type(initializer).__module__)
         and isinstance(getattr(initializer, "seed", None), int)
     )
 

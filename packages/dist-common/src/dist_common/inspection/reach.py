@@ -18,7 +18,7 @@ import keras
 import numpy as np
 
 from .. import keras_api
-from . import _code
+from . import bytecode
 
 #: A collection of so many items is data, not structure.
 _BULK, _BULK_OF_OBJECTS = 16, 256
@@ -60,7 +60,7 @@ class Reach:
     def __init__(
         self, roots: Mapping[str, Any], known: Iterable[Any] = (), whole_packages: bool = True
     ) -> None:
-        self.code: list[_code.Code] = []
+        self.code: list[bytecode.Code] = []
         self.numbers: list[float] = []
         #: Flags, short names, and the libraries' functions that the code calls by a bare name.
         self.words: list[str] = []
@@ -110,13 +110,13 @@ class Reach:
         self._queue.append((path, value))
 
     def _is_own(self, module: str | None) -> bool:
-        if _code.is_framework(module):
+        if bytecode.is_framework(module):
             return False
-        return not _code.is_installed(module) or _code.package_of(module) in self._packages
+        return not bytecode.is_installed(module) or bytecode.package_of(module) in self._packages
 
     def _adopt(self, module: str | None) -> None:
         if self._whole_packages:
-            self._packages.add(_code.package_of(module))
+            self._packages.add(bytecode.package_of(module))
 
     def _visit(self, path: str, value: Any) -> None:
         if value is None or isinstance(value, bool | np.bool_ | str | PurePath):
@@ -191,7 +191,7 @@ class Reach:
             self._add(path, enumerate(defaults))
         elif (wrapped := vars(function).get("__wrapped__")) and self._is_own(wrapped.__module__):
             self._queue.append((path, wrapped))
-        elif not _code.is_framework(module):
+        elif not bytecode.is_framework(module):
             self.foreign[path] = function
         if not is_own:
             self.words.append(function.__name__)
@@ -203,7 +203,7 @@ class Reach:
                     self._add_slot(f"{path}.{name}", slot, cell.cell_contents)
 
     def _read(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
-        self.code.append(found := _code.read(code))
+        self.code.append(found := bytecode.read(code))
         self.names |= found.attributes | found.own_stores
         if code.co_name not in _SETUP:
             self.changing |= found.own_stores
@@ -233,7 +233,7 @@ class Reach:
         if isinstance(value, keras.Initializer):
             return
         self.parts[path] = value
-        if not _code.is_framework(type(value).__module__):
+        if not bytecode.is_framework(type(value).__module__):
             self._adopt(type(value).__module__)
             self._hold(path, value)
         for name, held in vars(value).items():
@@ -253,7 +253,7 @@ class Reach:
         base = _keras_base(value.__class__)
         for kind in own_classes(type(value)):
             if isinstance(constructor := vars(kind).get("__init__"), types.FunctionType):
-                self.setup |= _code.read(inspect.unwrap(constructor).__code__).attributes
+                self.setup |= bytecode.read(inspect.unwrap(constructor).__code__).attributes
             overridden = {n for n in vars(kind) if not n.startswith("__") and hasattr(base, n)}
             self.names |= overridden - _IDLE
         self._holders.append((path, value, set()))
@@ -316,4 +316,4 @@ def _keras_base(kind: Any) -> type | None:
 
 
 def own_classes(kind: type) -> list[type]:
-    return [base for base in kind.__mro__ if not _code.is_framework(base.__module__)]
+    return [base for base in kind.__mro__ if not bytecode.is_framework(base.__module__)]
