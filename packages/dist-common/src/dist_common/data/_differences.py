@@ -74,6 +74,15 @@ def accept_chiefs(
         _say_once()
 
 
+def takes_chiefs_unseen(group: ProcessGroup) -> bool:
+    """For input that differs: true if the script cannot have sharded it."""
+    if any(_clues(group)):
+        return False
+    if not group.rank:
+        _say_once()
+    return True
+
+
 def _clues(group: ProcessGroup) -> list[str | None]:
     """Of each kind, the first that any rank has."""
     clues = group.gather(rank_reads.clues(), "the comparison of input")

@@ -20,6 +20,7 @@ from ._own_batches import RankBatches, side_by_side, with_the_others
 from ._per_process_feed import PerProcessFeed, join_parts
 from ._reading import by_itself
 from ._relay import Relay, was_compared
+from ._shares import Shares
 from ._stream_feed import StreamFeed
 
 #: `x`, `y` and `sample_weight`, any of which may be marked as `PerProcess`.
@@ -36,7 +37,7 @@ def split_validation(data: Data, share: float) -> tuple[Data, Any]:
 
 
 def open_feed(
-    topology: Topology, passes: int, data: Data, predicts: bool = False, **arguments: Any
+    topology: Topology, passes: int, data: Data, predicts: bool, is_saved: bool, **arguments: Any
 ) -> Feed:
     """Takes the other arguments of Keras's `EpochIterator`."""
     arguments |= zip(("x", "y", "sample_weight"), map(unwrapped, data), strict=True)
@@ -63,7 +64,7 @@ def open_feed(
         return feed
     if predicts:
         return _own_feed(epochs, topology, x)
-    return _global_feed(epochs, passes, topology, x, bool(arguments["shuffle"]))
+    return _global_feed(epochs, passes, topology, x, bool(arguments["shuffle"]), is_saved)
 
 
 def _table_of(epochs: keras_api.Epochs) -> Tree | None:
@@ -72,7 +73,7 @@ def _table_of(epochs: keras_api.Epochs) -> Tree | None:
 
 
 def _global_feed(
-    epochs: keras_api.Epochs, passes: int, topology: Topology, x: Any, shuffle: bool
+    epochs: keras_api.Epochs, passes: int, topology: Topology, x: Any, shuffle: bool, is_saved: bool
 ) -> Feed:
     """Every rank gets the chief's batches."""
     group, adapter = topology.group, epochs.data_adapter
@@ -101,6 +102,11 @@ def _global_feed(
         may_be_endless=adapter.num_batches is None,
         keeps_position=x if traits or inspect.isgenerator(x) else None,
     )
+    # With fewer steps per epoch, the dataset may reorder itself in the middle of a pass.
+    is_whole = epochs.steps_per_epoch in (None, adapter.num_batches)
+    is_indexed = is_whole and keras_api.indexed_dataset(adapter) is not None
+    if group.reduce(is_indexed, all, "the opening of the input"):
+        return StreamFeed(epochs, passes, Shares(adapter, group, relay, is_saved))
     return StreamFeed(epochs, passes, relay)
 
 

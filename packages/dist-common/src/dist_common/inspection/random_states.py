@@ -81,10 +81,12 @@ def is_script_seeded() -> bool:
 
 
 def is_unseeded(generator: Any) -> bool:
-    """Of a generator object that the script has made."""
+    """Of a global generator, or one that the script has made."""
+    if generator is random:
+        return not was_seeded(python_words())
     if isinstance(generator, random.Random):
         return not was_seeded(generator.getstate()[1][:-1])
-    if isinstance(generator, np.random.RandomState):
+    if generator is np.random or isinstance(generator, np.random.RandomState):
         return not _is_numpy_seeded(generator)
     entropy = getattr(generator.bit_generator.seed_seq, "entropy", 0)
     return isinstance(entropy, int) and entropy >= 1 << 64  # The system gives 128 bits.

@@ -1,6 +1,7 @@
 """Input as Keras's data adapters read it, epoch by epoch."""
 
 import contextlib
+import copy
 import inspect
 import itertools
 import weakref
@@ -14,16 +15,15 @@ from ..contract import Mode, Model, Tree
 from . import shuffle
 from ._global_state import distribution_scope
 from ._patching import wrap
-from ._releases import find, require, since
+from ._releases import ADAPTERS, find, require, since
 
-_ADAPTERS = "keras.src.trainers.data_adapters"
-array_slicing = find(f"{_ADAPTERS}.array_slicing")
-can_convert_arrays = find(f"{_ADAPTERS}.array_data_adapter.can_convert_arrays")
-GeneratorDataAdapter = find(f"{_ADAPTERS}.generator_data_adapter.GeneratorDataAdapter")
-TFDatasetAdapter = find(f"{_ADAPTERS}.tf_dataset_adapter.TFDatasetAdapter")
+array_slicing = find(f"{ADAPTERS}.array_slicing")
+can_convert_arrays = find(f"{ADAPTERS}.array_data_adapter.can_convert_arrays")
+GeneratorDataAdapter = find(f"{ADAPTERS}.generator_data_adapter.GeneratorDataAdapter")
+TFDatasetAdapter = find(f"{ADAPTERS}.tf_dataset_adapter.TFDatasetAdapter")
 EpochIterator = find("keras.src.trainers.epoch_iterator.EpochIterator")
-split_validation = find(f"{_ADAPTERS}.array_slicing.train_validation_split")
-weights_for_classes = find(f"{_ADAPTERS}.data_adapter_utils.class_weight_to_sample_weights")
+split_validation = find(f"{ADAPTERS}.array_slicing.train_validation_split")
+weights_for_classes = find(f"{ADAPTERS}.data_adapter_utils.class_weight_to_sample_weights")
 _any_rows: weakref.WeakKeyDictionary[Model, set[Mode]] = weakref.WeakKeyDictionary()
 require(EpochIterator, "_current_iterator _enumerate_iterator _get_iterator _num_batches")
 
@@ -171,6 +171,29 @@ def reads_ahead(adapter: Any) -> bool:
     # An adapter has a signature once it has been made a `tf.data` dataset.
     readers = (getattr(adapter, name, None) for name in ("_output_signature", "enqueuer"))
     return isinstance(adapter, TFDatasetAdapter) or any(each is not None for each in readers)
+
+
+def indexed_dataset(adapter: Any) -> Any | None:
+    """A PyDataset of known length and no workers. Before 3.16 its order is drawn by each rank."""
+    is_plain = since(3, 16) and hasattr(adapter, "py_dataset") and adapter.enqueuer is None
+    return adapter.py_dataset if is_plain and adapter.num_batches is not None else None
+
+
+def batch_order(adapter: Any) -> list[int]:
+    """The indices that this epoch asks its PyDataset for."""
+    stand_in = copy.copy(adapter)
+    stand_in.py_dataset = _Indices(range(adapter.num_batches))
+    stand_in._standardize_batch = int
+    return list(stand_in._get_iterator())
+
+
+class _Indices(list[int]):
+    num_batches = property(len)
+
+
+def standardized(adapter: Any, batch: Tree) -> Tree:
+    """A PyDataset's batch, as a tuple and with the classes' weights."""
+    return adapter._standardize_batch(batch)
 
 
 def left_by_workers(adapter: Any) -> Any | None:

@@ -16,6 +16,7 @@ def since(major: int, minor: int) -> bool:
     return (major, minor) <= RELEASE
 
 
+ADAPTERS = "keras.src.trainers.data_adapters"
 #: The package of a backend's operations, below the backend's own.
 OPS = "ops." if since(3, 16) else ""
 

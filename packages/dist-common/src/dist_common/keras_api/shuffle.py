@@ -14,11 +14,10 @@ import keras
 import numpy as np
 
 from ..contract import Rows
-from ._releases import find, require, since
+from ._releases import ADAPTERS, find, require, since
 
-_ADAPTERS = "keras.src.trainers.data_adapters"
-ArrayDataAdapter = find(f"{_ADAPTERS}.array_data_adapter.ArrayDataAdapter")
-_sliceables = find(f"{_ADAPTERS}.array_slicing.convert_to_sliceable")
+ArrayDataAdapter = find(f"{ADAPTERS}.array_data_adapter.ArrayDataAdapter")
+_sliceables = find(f"{ADAPTERS}.array_slicing.convert_to_sliceable")
 require(ArrayDataAdapter, "_inputs _num_samples _shuffle" + " _epoch" * since(3, 16))
 
 

@@ -72,6 +72,7 @@ class BoundModel:
     ) -> Feed:
         return open_feed(
             *(self.context.topology, passes, data, predicts),
+            is_saved=self.context.plan.checkpoint_dir is not None,
             batch_size=batch_size,
             steps_per_epoch=steps,
             shuffle=shuffle,

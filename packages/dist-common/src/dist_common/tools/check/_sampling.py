@@ -18,7 +18,7 @@ def first_batches(model: Model, count: int, fit_arguments: dict[str, Any]) -> li
     if given("validation_split") and given("validation_data") is None:
         data = split_validation(data, fit_arguments["validation_split"])[0]
     options = {name: given(name) for name in ("batch_size", "steps_per_epoch", "class_weight")}
-    feed = open_feed(topology, 1, data, False, shuffle=given("shuffle", True), **options)
+    feed = open_feed(topology, 1, data, False, False, shuffle=given("shuffle", True), **options)
     # A generator may reuse its buffers.
     batches = [copy.deepcopy(feed.batch(i)) for i in itertools.islice(feed.epochs.open(), count)]
     if not batches:
