@@ -37,6 +37,7 @@ TOPOLOGIES = {
     "4cpu": (1, ["--num-devices=4", "-m", "not fresh_process and not one_topology"]),
     "2proc": (2, ["--num-devices=1", *PARITY_SUITE]),
     "3proc": (3, ["--num-devices=1", *PARITY_SUITE]),
+    "8proc": (8, ["--num-devices=1", "-k", "batch_norm_short or each_row_is_seen_once"]),
     "2x2": (2, ["--num-devices=2", *PARITY_SUITE]),
     "gpu": (1, ["--device=gpu"]),
     "tpu": (1, ["--device=tpu"]),

@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import pytest
 import scipy.sparse
+from dist_common.inspection import bytecode
 from dist_common.keras_api import shuffle
 
 from .harness import ON_TENSORFLOW, compiled, fit
@@ -78,3 +79,17 @@ def test_an_unseeded_older_shuffle_differs_from_epoch_to_epoch(older_shuffle, ru
         tf.random.set_seed(None)  # An earlier test's outlasts `clear_session`.
     with older_shuffle(True):
         assert len(set(run(script, seed=None))) == 3
+
+
+def test_a_functions_stored_words_do_not_depend_on_the_python():
+    class Derived(dict):
+        def call(self, x):
+            class Inner:
+                pass
+
+            return super().helper(x[:, 3:7] * x[0])
+
+    found = bytecode.read(Derived.call.__code__)
+    assert [word for word in found.words if word != "helper"] == [*"370*"]
+    assert found.numbers == (3, 7)
+    assert "helper" in found.attributes
