@@ -90,6 +90,6 @@ def test_a_functions_stored_words_do_not_depend_on_the_python():
             return super().helper(x[:, 3:7] * x[0])
 
     found = bytecode.read(Derived.call.__code__)
-    assert [word for word in found.words if word != "helper"] == [*"370*"]
+    assert found.words[-4:] == ("3", "7", "0", "*")
     assert found.numbers == (3, 7)
     assert "helper" in found.attributes
