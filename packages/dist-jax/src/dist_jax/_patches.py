@@ -11,7 +11,7 @@ from dist_common.ranks import ProcessGroup
 from dist_common.runtime.binding import bound_topology
 
 from . import _generation, keras_api, rewrites
-from .cluster import place_value, read_whole, write_own_copy
+from .cluster import place_value, read_whole, start_gloo_as_batch, write_own_copy
 from .sharding import split_draw
 
 
@@ -93,6 +93,12 @@ def of_several_processes(group: ProcessGroup) -> list[Patch]:
             lambda stock, **options: stock(**options, hostname=group.hosts[group.rank]),
             "JAX gives Gloo no address, so it listens wherever the host's name resolves.",
             until="not fixed in JAX 0.11.1",
+        ),
+        Patch(
+            keras_api.START_GLOO,
+            start_gloo_as_batch,
+            "Gloo's thread preempts the one whose lock it needs, and spins for a time slice.",
+            until="not fixed in JAX 0.12.2",
         ),
         Patch(keras_api.PLACE_VALUE, place_value, "Each process places its part of a value."),
         Patch(keras_api.READ_ARRAY, partial(read_whole, group), "Shards are gathered."),

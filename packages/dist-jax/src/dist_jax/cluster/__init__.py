@@ -1,3 +1,10 @@
 """Connects this process's JAX to the others'."""
 
-from ._join import connect_processes, join, place_value, read_whole, write_own_copy
+from ._join import (
+    connect_processes,
+    join,
+    place_value,
+    read_whole,
+    start_gloo_as_batch,
+    write_own_copy,
+)

@@ -40,24 +40,17 @@ def join(cluster: Cluster, request: Request, hardware: Hardware) -> ProcessGroup
     group = meet(cluster, request.timeout)
     gpus = list(own_gpus(group, hardware)) if request.device != "cpu" else None
     _coordinate(jax.distributed.initialize, cluster.coordinator, group, gpus, request.timeout)
-    if request.device == "cpu" or hardware.preferred_device_type == "cpu":
-        with _batch_threads():
-            jax.devices()
     return group
 
 
-@contextlib.contextmanager
-def _batch_threads() -> Iterator[None]:
-    """Threads that start inside do not interrupt a running one when they wake.
-
-    Gloo's would, and then spin for a whole time slice on a lock that the other one holds.
-    """
+def start_gloo_as_batch(stock: Callable[..., Any], /, **options: Any) -> Any:
+    """Its thread inherits the policy, and so lets a running one finish when it wakes."""
     with contextlib.ExitStack() as stack:
         if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
             with contextlib.suppress(OSError):  # Some sandboxes have one policy only.
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
                 stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
-        yield
+        return stock(**options)
 
 
 def _coordinate(
