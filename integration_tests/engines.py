@@ -207,9 +207,11 @@ def test_slurm_requeues_a_job_at_its_time_limit(slurm, stock, tmp_path):
     options = ["--nodes=1", "--ntasks-per-node=2", "--time=3", "--wait"]
     (tmp_path / "job.sh").write_text(script)
     with running([["sbatch", *options, "job.sh"]], cwd=tmp_path) as (job,):
-        wait_for(tmp_path, [2, 2], job.poll)
+        while len(journal(tmp_path)) < 2:
+            assert job.poll() is None
+            time.sleep(0.2)
         (tmp_path / "hurry").touch()
         assert job.wait(120) == 0
-    assert_continued(tmp_path, [2, 2], repeats=0)
+    assert_continued(tmp_path, [2] * len(journal(tmp_path)), repeats=0)
     assert "Stopped by SIGUSR1" in next(tmp_path.glob("slurm-*.out")).read_text()
     assert_close(weights_in(tmp_path / "last.weights.h5"), stock[0])

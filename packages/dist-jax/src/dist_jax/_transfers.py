@@ -42,4 +42,6 @@ def put(array: Any, sharding: Any) -> Any:
     if isinstance(array, jax.Array) and array.sharding.device_set == sharding.device_set:
         return jax.device_put(array, sharding)
     whole = to_host(array)
-    return jax.make_array_from_callback(whole.shape, sharding, lambda index: whole[index])
+    # A CPU device would adopt a view, and so keep all of the array alive for its part.
+    part = np.asarray if sharding.is_fully_replicated else np.array
+    return jax.make_array_from_callback(whole.shape, sharding, lambda index: part(whole[index]))
