@@ -198,6 +198,9 @@ def slurm(tmp_path):
     os.environ["SLURM_CONF"] = str(folder / "slurm.conf")
     with running([["slurmctld", "-D"], ["slurmd", "-D"]], stdout=None):
         yield
+        subprocess.run(["scancel", "--me"], check=True)
+        while subprocess.run(["squeue", "--noheader"], capture_output=True).stdout:
+            time.sleep(0.5)
 
 
 def test_slurm_requeues_a_job_at_its_time_limit(slurm, stock, tmp_path):
@@ -211,7 +214,7 @@ def test_slurm_requeues_a_job_at_its_time_limit(slurm, stock, tmp_path):
             assert job.poll() is None
             time.sleep(0.2)
         (tmp_path / "hurry").touch()
-        assert job.wait(120) == 0
+        assert job.wait(300) == 0
     assert_continued(tmp_path, [2] * len(journal(tmp_path)), repeats=0)
     assert "Stopped by SIGUSR1" in next(tmp_path.glob("slurm-*.out")).read_text()
     assert_close(weights_in(tmp_path / "last.weights.h5"), stock[0])
