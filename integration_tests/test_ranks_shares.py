@@ -72,13 +72,21 @@ class WithCursor(Slow):
         return super().__getitem__(self.position % BATCHES)
 
 
+class ReshufflesAtItsEnd(Slow):
+    def __getitem__(self, index):
+        batch = super().__getitem__(index)
+        if index == BATCHES - 1:
+            self.order = np.roll(self.order, 5)
+        return batch
+
+
 def has_shared(made, runtime):  # noqa: F811
-    """More than the trial and one epoch's, and no more than its part."""
-    assert made["in turns"] <= 2 + EPOCHS * -(-BATCHES // runtime.world_size)
+    """Its part of each epoch, and no more besides than the trial and a first look."""
+    assert made["in turns"] <= 4 + EPOCHS * -(-BATCHES // runtime.world_size)
     return made["in turns"] >= EPOCHS * (BATCHES // runtime.world_size)
 
 
-@pytest.mark.parametrize("kind", [Slow, Noisy, WithCursor])
+@pytest.mark.parametrize("kind", [Slow, Noisy, WithCursor, ReshufflesAtItsEnd])
 def test_a_seeded_script_gets_one_readers_numbers(kind, made, runtime):  # noqa: F811
     def train():
         options = {"batch_size": None, "shuffle": True}
@@ -97,7 +105,7 @@ def test_the_chief_takes_over_at_a_seeded_draw(made, runtime):  # noqa: F811
     expected = seeded(train)
     with runtime.scope():
         assert_close(seeded(train), expected)
-    assert made["in turns"] > 2
+    assert made["in turns"] > 3
 
 
 @pytest.mark.parametrize("kind", [Slow, Noisy])

@@ -15,7 +15,6 @@ from ..ranks import encode
 
 # Of larger data, evenly spaced rows are compared.
 _COMPARED_BYTES = 16 << 20
-_ITEM_BYTES = 100
 
 
 def fingerprint(reach: Reach) -> int | None:
@@ -28,10 +27,11 @@ def fingerprint(reach: Reach) -> int | None:
     return None if None in sums else zlib.crc32(repr((sums, reach.numbers, reach.texts)).encode())
 
 
-def orders_in(dataset: Any) -> dict[str, int | None]:
+def orders_in(dataset: Any) -> dict[str, int]:
     """The checksums of its own short lists and arrays, in one of which a shuffle would be kept."""
     held = {n: v for n, v in vars(dataset).items() if type(v) in (list, np.ndarray)}
-    return {name: _checksum(value) for name, value in held.items() if _stride(value) == 1}
+    sums = {name: _checksum(value, may_sample=False) for name, value in held.items()}
+    return {name: found for name, found in sums.items() if found is not None}
 
 
 def is_sendable(value: Any) -> bool:
@@ -47,19 +47,17 @@ def _is_stateless(value: Any) -> bool:
     return is_function or isinstance(value, np.ufunc | np.dtype | range | slice | bytes)
 
 
-def _stride(data: Any) -> int:
-    if hasattr(data, "shape"):
-        size = math.prod(data.shape) * 8
-    else:
-        size = len(data) and len(data) * getattr(data[0], "nbytes", _ITEM_BYTES)
-    return 1 + size // _COMPARED_BYTES
-
-
-def _checksum(data: Any) -> int | None:
-    if not hasattr(data, "shape"):
-        data = list(data.items() if isinstance(data, dict) else data)
+def _checksum(data: Any, may_sample: bool = True) -> int | None:
     try:
-        sample = data[:: _stride(data)] if _stride(data) > 1 else data
-        return zlib.crc32(pickle.dumps(np.asarray(sample) if hasattr(data, "shape") else sample))
+        if is_array := hasattr(data, "shape"):
+            size = 8 * math.prod(data.shape)
+        else:
+            data = list(data.items() if isinstance(data, dict) else data)
+            size = len(data) * len(pickle.dumps(data[:1]))
+        if size > _COMPARED_BYTES:
+            if not may_sample:
+                return None
+            data = data[:: 1 + size // _COMPARED_BYTES]
+        return zlib.crc32(pickle.dumps(np.asarray(data) if is_array else data))
     except (pickle.PicklingError, TypeError, AttributeError):
         return None

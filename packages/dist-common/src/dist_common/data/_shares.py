@@ -117,18 +117,19 @@ class Shares:
         return None
 
     def _try_out(self, states: dict[str, Any]) -> tuple[str | None, _Made]:
-        before, seconds, digests = fingerprint(self._reach()), [], set()
-        for _ in range(2):
+        """The last batch is tried too, since some datasets reshuffle themselves there."""
+        before, seconds, digests = fingerprint(self._reach()), [], []
+        for index in (0, self._adapter.num_batches - 1, 0):
             with self._drawing_from(states):
                 started = time.perf_counter()
-                made = self._make(0)
+                made = self._make(index)
                 seconds.append(time.perf_counter() - started)
             if not all(map(_is_numbers, arrays_in(made.batch))):
                 return "its batches are not NumPy's numbers", made
-            digests.add(digest(made.batch))
-        if len(digests) > 1 or fingerprint(self._reach()) != before:
+            digests.append(digest(made.batch))
+        if digests[0] != digests[-1] or fingerprint(self._reach()) != before:
             return "a batch depends on those before it", made
-        return "its batches are quick to make" if min(seconds) < _MIN_SECONDS else None, made
+        return "its batches are quick to make" if seconds[-1] < _MIN_SECONDS else None, made
 
     def _states(self) -> dict[str, Any]:
         return {name: random_states.state_of(each) for name, each in self._generators.items()}

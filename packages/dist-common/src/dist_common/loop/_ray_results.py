@@ -12,7 +12,7 @@ from typing import Any, final
 
 from .. import keras_api
 from ..contract import Model
-from ..detection import ray_train
+from ..detection import detect_cluster, ray_train
 from ..execution import ExecutionContext
 from ..log import logger
 
@@ -21,9 +21,15 @@ _STORES = {"local": ("", "os"), "s3": ("s3://", "s3fs"), "gcs": ("gs://", "gcsfs
 _RAYS_NAMES = {"get_checkpoint", "Checkpoint"}
 
 
+def _joined_worker() -> Any | None:
+    """Not one that was told to run alone."""
+    worker = ray_train.context()
+    return worker if worker and detect_cluster().launcher == ray_train.NAME else None
+
+
 def default_checkpoint_dir() -> str | None:
     """In the run's storage, which Ray keeps from one attempt to the next."""
-    if not (worker := ray_train.context()):
+    if not (worker := _joined_worker()):
         return None
     storage = worker.get_storage()
     prefix, package = _STORES.get(storage.storage_filesystem.type_name, ("", None))
@@ -49,7 +55,7 @@ class RayResults:
 
     def __init__(self, model: Model, context: ExecutionContext, callbacks: Any) -> None:
         self._model, self._context, self._group = model, context, context.topology.group
-        self._is_wanted = bool(ray_train.context()) and not any(
+        self._is_wanted = bool(_joined_worker()) and not any(
             self._group.gather(_script_reports(callbacks), "the start of fit")
         )
         self._reported_at = time.monotonic()
