@@ -43,6 +43,10 @@ def private_attributes(path):
     }
 
 
+class Indexed(keras.utils.PyDataset):
+    num_batches = 1
+
+
 @pytest.fixture(scope="module")
 def specimens():
     """One real object for each name that the seams give to such objects."""
@@ -58,6 +62,7 @@ def specimens():
         "metric": keras.metrics.MeanMetricWrapper(len),
         "adapter": keras_api.Epochs(x=np.ones((2, 2)), shuffle=True).data_adapter,
         "stream": keras_api.Epochs(x=(batch for batch in [(np.ones((2, 2)),)])).data_adapter,
+        "indexed": keras_api.Epochs(x=Indexed()).data_adapter,
         "functional": keras.Model(model.inputs[0], model.outputs[0]),
         "callback": keras.callbacks.TensorBoard(),
         "backup": keras.callbacks.BackupAndRestore("unused"),

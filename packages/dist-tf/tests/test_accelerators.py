@@ -179,6 +179,8 @@ def test_gpu_helpers_with_virtual_cpus_standing_in():
             setattr(tf.config, name, lambda kind=None, real=real: real("CPU"))
         growth = mock.create_autospec(tf.config.experimental.set_memory_growth)
         tf.config.experimental.set_memory_growth = growth
+        # Only some CPUs' allocators keep these statistics.
+        tf.config.experimental.get_memory_info = lambda device: {"current": 0, "peak": 0}
 
         strategy, kind, gpus = dist.detect_accelerator(gpu_memory_groth=True)
         assert isinstance(strategy, tf.distribute.MirroredStrategy)

@@ -179,21 +179,21 @@ def indexed_dataset(adapter: Any) -> Any | None:
     return adapter.py_dataset if is_plain and adapter.num_batches is not None else None
 
 
-def batch_order(adapter: Any) -> list[int]:
+def batch_order(indexed: Any) -> list[int]:
     """The indices that this epoch asks its PyDataset for."""
-    stand_in = copy.copy(adapter)
-    stand_in.py_dataset = _Indices(range(adapter.num_batches))
-    stand_in._standardize_batch = int
-    return list(stand_in._get_iterator())
+    indexed = copy.copy(indexed)
+    indexed.py_dataset = _Indices(range(indexed.num_batches))
+    indexed._standardize_batch = int
+    return list(indexed._get_iterator())
 
 
 class _Indices(list[int]):
     num_batches = property(len)
 
 
-def standardized(adapter: Any, batch: Tree) -> Tree:
+def standardized(indexed: Any, batch: Tree) -> Tree:
     """A PyDataset's batch, as a tuple and with the classes' weights."""
-    return adapter._standardize_batch(batch)
+    return indexed._standardize_batch(batch)
 
 
 def left_by_workers(adapter: Any) -> Any | None:
