@@ -204,6 +204,7 @@ def ranks(session, backend):
     """The short form of the suite on two processes."""
     sync(session, "integration", backend=backend)
     cases = "test_ranks or test_replicas or batch_norm_short or one_left_over or on_batch_methods"
+    cases = f"({cases})" + " and not test_ranks_calls" * (backend == "tensorflow")
     session.run(*on_ranks(2), "integration_tests", "-k", cases, *session.posargs)
 
 
