@@ -48,6 +48,7 @@ LONG_ON_TENSORFLOW = [
     *("test_identity", "test_signals", "test_example", "on_two_hosts", "launcher_restarts"),
     *("may_differ_between_replicas", "a_failure_ends_the_job", "a_seeded_script_repeats"),
     *("same_numbers_under_the_launcher", "parameter_servers_resume", "any_model_rows"),
+    *("started_by_hand", "test_resumed_state", "a_saved_model_loads"),
 ]
 WORKERS = ["--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"]
 nox.options.sessions = [
