@@ -55,8 +55,8 @@ class RayResults:
 
     def __init__(self, model: Model, context: ExecutionContext, callbacks: Any) -> None:
         self._model, self._context, self._group = model, context, context.topology.group
-        self._is_wanted = bool(_joined_worker()) and not any(
-            self._group.gather(_script_reports(callbacks), "the start of fit")
+        self._is_wanted = bool(_joined_worker()) and not self._group.reduce(
+            _script_reports(callbacks), any, "the start of fit"
         )
         self._reported_at = time.monotonic()
 

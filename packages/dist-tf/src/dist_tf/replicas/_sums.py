@@ -46,7 +46,7 @@ def over_replicas(values: list[Any], on_tpu: bool, in_one: bool = False) -> list
         groups[packed.dtype][place] = packed
     totals: dict[int, Any] = {}
     for group in groups.values():
-        totals |= _sum_in_one(group) if in_one and len(group) > 1 else _sum(group)
+        totals |= _sum_in_one(group) if in_one else _sum(group)
     return [_unpacked(totals[place], value.dtype) for place, value in enumerate(values)]
 
 
