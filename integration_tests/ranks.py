@@ -3,6 +3,7 @@
 Not through `keras-dist launch`, under which the stock models to compare with would be bound too.
 """
 
+import dataclasses
 import sys
 import tempfile
 from pathlib import Path
@@ -13,8 +14,18 @@ from dist_common.tools.launch import Hosts, plan_tasks, supervise
 if __name__ == "__main__":
     processes, *options = sys.argv[1:]
     command = [sys.executable, "-m", "pytest", "--exitfirst", "-p", "no:cacheprovider", *options]
-    tasks = plan_tasks(int(processes), 0, Hosts(), detect().hardware)
-    with tempfile.TemporaryDirectory() as logs:
+    with tempfile.TemporaryDirectory() as logs, tempfile.TemporaryDirectory() as scratch:
+        tasks = [
+            # In a shared folder, each pytest would clear up the others' files as it ends.
+            dataclasses.replace(
+                task,
+                environment={
+                    **task.environment,
+                    "PYTEST_DEBUG_TEMPROOT": tempfile.mkdtemp(dir=scratch),
+                },
+            )
+            for task in plan_tasks(int(processes), 0, Hosts(), detect().hardware)
+        ]
         code = supervise(command, lambda: tasks, Path(logs))
         # A test may fail on one rank alone, and only the chief's report has been shown.
         for log in sorted(Path(logs).iterdir())[1:] if code else ():

@@ -12,6 +12,7 @@ import dist_facade as dist
 import keras
 import numpy as np
 import pytest
+from dist_common import keras_api
 from dist_common.checkpoints.storage import Store
 from dist_common.ranks import ProcessGroup
 from keras import callbacks, layers, optimizers
@@ -223,8 +224,27 @@ def test_ctrl_c_always_leaves_the_model_usable(scope, request):
         timer = threading.Timer(delay / 1000, os.kill, (os.getpid(), signal.SIGINT))
         arm = callbacks.LambdaCallback(on_train_begin=lambda _, timer=timer: timer.start())
         with pytest.raises(KeyboardInterrupt):
-            fit(model, epochs=10**6, callbacks=[arm])
+            fit(model, epochs=10**4, callbacks=[arm])
         assert np.isfinite(fit(model, epochs=1)["weights"][0]).all()
+
+
+@pytest.mark.one_topology
+def test_ctrl_c_that_keras_swallows_still_ends_the_fit(scope, request):
+    outer = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, outer))
+
+    class Interrupted:
+        def __float__(self):  # Keras converts logs under a bare `except`.
+            signal.raise_signal(signal.SIGINT)
+
+    def convert(epoch, logs):
+        keras_api.pythonify_logs({"late": Interrupted()})
+
+    with scope(tune=False):
+        model = compiled()
+        with pytest.raises(KeyboardInterrupt):
+            fit(model, epochs=3, callbacks=[callbacks.LambdaCallback(on_epoch_end=convert)])
+    assert model.history.epoch == [0]
 
 
 @pytest.mark.one_topology

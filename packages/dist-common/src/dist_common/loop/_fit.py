@@ -16,6 +16,7 @@ from ..data import Feed, split_validation
 from ..log import logger
 from ..model import check_same_arguments
 from ..per_process import is_per_process
+from ..preemption import InterruptGuard
 from ..reporting import Report, meter
 from ._bound_model import BoundModel
 from ._callbacks import runs_user_code
@@ -84,7 +85,8 @@ def fit(
         inputs = Inputs(model, group, feed, source, validation)
         checkpoints = Checkpointing(bound, inputs, callbacks, epochs, arguments)
 
-    with checkpoints.active() if checkpoints else contextlib.nullcontext():
+    saving = checkpoints.active() if checkpoints else contextlib.nullcontext()
+    with saving, InterruptGuard().watching():
         if checkpoints:
             checkpoints.restore()
         callbacks.on_train_begin()

@@ -6,17 +6,21 @@ import contextlib
 import ctypes
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, final
 
 #: What schedulers send before they take a job's machines away.
 ENDING_SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP
+_FRAMEWORKS = "jax", "keras", "tensorflow"
 
 # `signal.getsignal` misses a handler that was set from C, as by `faulthandler.register`.
 _c_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
 _undoings: list[Callable[[], None]] = []
 _forking = threading.local()
+#: What the latest Ctrl-C has raised, until it is known who has caught it.
+_interrupts: list[BaseException] = []
 
 
 @final
@@ -115,7 +119,10 @@ os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_c
 
 @final
 class InterruptGuard:
-    """Inside `with guard:`, Ctrl-C waits. On JAX a step consumes the state that it replaces."""
+    """Inside `with guard:`, Ctrl-C waits. On JAX a step consumes the state that it replaces.
+
+    One that a framework has swallowed, as Keras does while it converts logs, is raised again.
+    """
 
     def __init__(self) -> None:
         self._holding = False
@@ -132,17 +139,26 @@ class InterruptGuard:
             self._outer = outer
             with handling(signal.SIGINT, self._on_interrupt):
                 yield
+        except BaseException:
+            _interrupts.clear()
+            raise
         finally:
             self._outer = None
+        _raise_swallowed()
 
     def _on_interrupt(self, *arguments: Any) -> None:
         if self._holding and self._held is None:  # A second one gets through.
             self._held = arguments
-        else:
+            return
+        try:
             self._outer(*arguments)
+        except BaseException as interrupt:
+            _interrupts[:] = [interrupt]
+            raise
 
     def __enter__(self) -> None:
         if _on_main_thread():
+            _raise_swallowed()
             self._holding = True
 
     def __exit__(self, *_: object) -> None:
@@ -150,6 +166,13 @@ class InterruptGuard:
             self._holding, held, self._held = False, self._held, None
             if held:
                 self._outer(*held)
+
+
+def _raise_swallowed() -> None:
+    if _interrupts and (trace := (interrupt := _interrupts.pop()).__traceback__):
+        catcher = trace.tb_frame.f_globals.get("__name__", "")
+        if catcher.partition(".")[0] in _FRAMEWORKS and sys.exception() is not interrupt:
+            raise interrupt
 
 
 def _on_main_thread() -> bool:
