@@ -35,10 +35,10 @@ SAMPLE = [
 TOPOLOGIES = {
     "cpu": (1, ["--num-devices=1"]),
     "4cpu": (1, ["--num-devices=4", "-m", "not fresh_process and not one_topology"]),
-    "2proc": (2, ["--num-devices=1", *PARITY_SUITE]),
+    "2proc": (2, ["--num-devices=1", "--own-rows", *PARITY_SUITE]),
     "3proc": (3, ["--num-devices=1", *PARITY_SUITE]),
-    "8proc": (8, ["--num-devices=1", "-k", "batch_norm_short or each_row_is_seen_once"]),
-    "2x2": (2, ["--num-devices=2", *PARITY_SUITE]),
+    "8proc": (8, ["--num-devices=1", "-k", "batch_norm_short or off_the_control_connection"]),
+    "2x2": (2, ["--num-devices=2", "--own-rows", *PARITY_SUITE]),
     "gpu": (1, ["--device=gpu"]),
     "tpu": (1, ["--device=tpu"]),
 }
@@ -407,6 +407,24 @@ def parity(session, backend):
     for count in (1, 2, 3, 4, 8):
         options = [*PARITY_SUITE, f"--num-devices={count}", "--numprocesses=auto"]
         session.run("pytest", "integration_tests", *options, *session.posargs)
+
+
+@nox.session
+@each_backend
+def ways(session, backend):
+    """The parity suite in each way of saving memory, on 2 virtual devices."""
+    sync(session, "integration", backend=backend)
+    for way in ("pieces", "recomputed", "both", *["spread"] * (backend == "jax")):
+        options = [f"--way={way}", "--num-devices=2", *WORKERS, *session.posargs]
+        session.run("pytest", "integration_tests/test_parity.py", *options)
+
+
+@nox.session
+@each_backend
+def memory(session, backend):
+    """How much larger a batch fits in the memory that stock Keras takes."""
+    sync(session, backend=backend)
+    session.run("python", "-m", "integration_tests.benchmarks.memory", *session.posargs)
 
 
 @nox.session

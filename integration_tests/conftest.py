@@ -1,5 +1,6 @@
 """One suite for every backend and topology; the options below choose the topology."""
 
+import dataclasses
 import functools
 import importlib.util
 import os
@@ -13,7 +14,9 @@ import numpy as np
 import pytest
 from dist_common import keras_api
 from dist_common.checkpoints import _runs
-from dist_common.contract import Recipe
+from dist_common.contract import Recipe, Way
+from dist_common.data import _own_rows
+from dist_common.memory import _planner
 from dist_common.tuning import _tuner
 from hypothesis import HealthCheck, Phase, settings
 
@@ -25,6 +28,12 @@ RECIPES = {
     "rewritten": lambda recipe, stock: recipe.rewrites and not recipe.fused,
     "fused-rewritten": lambda recipe, stock: recipe.rewrites and recipe.fused,  # Lanes included.
 }
+WAYS = {
+    "pieces": Way(rows=3),
+    "recomputed": Way(recomputes=2),
+    "both": Way(rows=3, recomputes=1),
+    "spread": Way(rows=4, spread=2),
+}
 
 
 def pytest_addoption(parser):
@@ -32,6 +41,8 @@ def pytest_addoption(parser):
     parser.addoption("--num-devices", type=int)
     parser.addoption("--shard", action="store_true")
     parser.addoption("--recipe", choices=RECIPES, help="force this recipe wherever it is allowed")
+    parser.addoption("--way", choices=WAYS, help="save memory in this way wherever it can be taken")
+    parser.addoption("--own-rows", action="store_true", help="ranks divide small batches too")
     parser.addoption("--collectives", choices=["gpu", "tpu"], help="for TensorFlow's virtual CPUs")
     parser.addoption("--examples", type=int, default=6, help="cases per property test")
     parser.addoption("--programs", default="", help="to launch: names with commas, or `all`")
@@ -68,6 +79,8 @@ def pytest_configure(config):
         from .tf_stand_ins import take_collectives_of
 
         take_collectives_of(device)
+    if config.getoption("own_rows"):
+        _own_rows._MIN_BYTES = 0
     # The first scope fixes the virtual devices, so it comes before any test makes a tensor.
     with open_scope(config)() as runtime:
         config.replicas, config.processes = runtime.num_replicas_in_sync, runtime.world_size
@@ -155,6 +168,25 @@ def force(monkeypatch):
 
 
 @pytest.fixture
+def force_way(monkeypatch):
+    """Makes every step take the named way. Small models would save no memory by it."""
+
+    def force_named(name):
+        def best(search, spreads, trains, pinned):
+            way = dataclasses.replace(WAYS[name], spread=min(WAYS[name].spread, spreads[-1]))
+            search._look(Way())
+            taken.append(way if search._look(way) else Way())
+            return taken[-1]
+
+        taken = []
+        monkeypatch.setattr(_planner, "_ROOMY", 0)
+        monkeypatch.setattr(_planner.Search, "best", best)
+        return taken
+
+    return force_named
+
+
+@pytest.fixture
 def dispatches(scope, monkeypatch):
     """The recipe and the step count of each dispatch."""
     with scope() as runtime:
@@ -175,7 +207,9 @@ def dispatches(scope, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _forced_recipe(request, force):
+def _forced_recipe(request, force, force_way):
+    if name := request.config.getoption("way"):
+        force_way(name)
     if name := request.config.getoption("recipe"):
         force(name)
 

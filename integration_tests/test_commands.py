@@ -44,6 +44,21 @@ def test_a_deep_check_names_a_kernel_that_computes_something_else(tmp_path):
     assert problem.startswith("A small transformer trains otherwise")
 
 
+@pytest.mark.backend("jax")
+def test_check_tells_how_a_large_batch_fits_without_allocating_it(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import keras, numpy as np\n"
+        "body = [keras.layers.RepeatVector(4096), *(keras.layers.Dense(512, 'tanh') for _ in 'abc')]\n"
+        "model = keras.Sequential([*body, keras.layers.GlobalAveragePooling1D()])\n"
+        "model.compile('adam', 'mse')\n"
+        "model.fit(np.ones((1 << 15, 4)), np.ones((1 << 15, 512)), batch_size=1 << 15)"
+    )
+    options = "--devices", 8, "--memory-limit", "16 gb"
+    output = run_python(*COMMAND, "check", *options, tmp_path / "train.py").stdout
+    way = r"A batch of 32768 rows is computed in pieces of \d+ rows\. Each device needs"
+    assert re.search(rf"It fits\. {way} [\d.]+ GB of its 16\.0 GB", output)
+
+
 @pytest.fixture
 def check(tmp_path):
     """Checks the script in a folder of precious files, and returns the exit code and the output."""

@@ -10,10 +10,10 @@ from pathlib import Path
 import dist_facade as dist
 import keras
 import numpy as np
-import psutil
 import pytest
 from dist_common.checkpoints import _runs
 from dist_common.checkpoints.storage import Store
+from dist_common.ranks import transport
 from keras import callbacks, layers
 
 from .harness import ON_TENSORFLOW, Trace, assert_close, compiled, fit, network, seeded, table
@@ -152,32 +152,18 @@ def test_only_arrays_that_differ_are_sent_and_only_when_they_change(runtime, mon
 
         return fit(compiled(), x, y, epochs=4, callbacks=[callbacks.LambdaCallback(relabel)])
 
-    group, sent = runtime.topology.group, []
-    broadcast = group.broadcast
+    group, sent, broadcast = runtime.topology.group, [], transport.broadcast
 
-    def noting(value, call):
+    def noting(group, value, call):
         sent.extend(np.shape(array) for array in (value if call == "the chief's arrays" else ()))
-        return broadcast(value, call)
+        return broadcast(group, value, call)
 
     expected = seeded(lambda: train(0))
-    monkeypatch.setattr(group, "broadcast", noting)
+    monkeypatch.setattr(transport, "broadcast", noting)
     monkeypatch.setattr("dist_common.data._differences._clues", lambda group: [None, None])
     with runtime.scope():
         assert_close(seeded(lambda: train(group.rank)), expected)
     assert sent == [(103, 1)] * (1 if ON_TENSORFLOW else 2)  # TensorFlow takes a snapshot.
-
-
-@pytest.mark.backend("jax")
-def test_a_memory_map_is_not_read_through(runtime, tmp_path):
-    def resident_bytes():
-        maps = psutil.Process().memory_maps()
-        return sum(found.rss for found in maps if found.path == str(tmp_path / "rows"))
-
-    x = np.memmap(tmp_path / "rows", "float32", "w+", shape=(1 << 20, 256))
-    with runtime.scope():
-        model = compiled(keras.Sequential([keras.Input((256,)), layers.Dense(1, "sigmoid")]))
-        fit(model, x, np.ones(len(x), "float32"), epochs=1, steps_per_epoch=4)
-    assert 0 < resident_bytes() < x.nbytes / 4
 
 
 def test_weights_agree_whatever_each_rank_drew(runtime):

@@ -205,6 +205,41 @@ def sample_script(*extra):
     return fit(model, epochs=3, callbacks=[callbacks.EarlyStopping("loss", patience=5), *extra])
 
 
+class Counted(keras.utils.PyDataset):
+    """It notes each batch where no comparison of its state looks."""
+
+    def __init__(self, has_cursor):
+        super().__init__()
+        self.has_cursor, self.cursor, self.order = has_cursor, 0, np.arange(len(X))
+
+    def __len__(self):
+        return 50
+
+    def __getitem__(self, index):
+        print("made", end=" ")
+        self.cursor = (self.cursor + self.has_cursor) % 50
+        rows = self.order[2 * ((index + self.cursor) % 50) :][:2]
+        return X[rows], Y[rows]
+
+    def on_epoch_end(self):
+        np.random.shuffle(self.order)
+
+
+@pytest.mark.one_topology
+@pytest.mark.skipif(not keras_api.since(3, 16), reason="older releases draw the order")
+@pytest.mark.parametrize(("has_cursor", "steps"), [(False, None), (False, 25), (True, None)])
+def test_a_resume_makes_no_batch_that_it_can_skip(has_cursor, steps, run, tmp_path, capsys):
+    def script(*extra):
+        options = {"epochs": 100 // (steps or 50), "steps_per_epoch": steps, "shuffle": True}
+        return fit(compiled(), Counted(has_cursor), batch_size=None, callbacks=extra, **options)
+
+    expected = run(script, tmp_path / "unbroken", tune=False)
+    assert_preempted(run, lambda: script(terminate("on_train_batch_end", 95)), tune=False)
+    capsys.readouterr()
+    assert_close(run(script, tune=False), expected, tolerance=0)
+    assert (capsys.readouterr().out.count("made") < 20) != has_cursor
+
+
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_checkpoint_of_each_format_still_resumes(version, run, tmp_path, caplog):
     shutil.copytree(SAMPLES / f"format-{version}" / keras.backend.backend(), tmp_path / "run")
@@ -245,19 +280,3 @@ def test_ctrl_c_that_keras_swallows_still_ends_the_fit(scope, request):
         with pytest.raises(KeyboardInterrupt):
             fit(model, epochs=3, callbacks=[callbacks.LambdaCallback(on_epoch_end=convert)])
     assert model.history.epoch == [0]
-
-
-@pytest.mark.one_topology
-def test_running_out_of_memory_gives_advice_with_numbers(scope):
-    def hoard(x):
-        grid = keras.ops.tile(x[:, :1], (1, 2**20))
-        return x + keras.ops.sum(
-            keras.ops.sort(grid[:, :, None] * grid[:, None, :])[:, 0, :1], 1, True
-        )
-
-    with scope(num_devices=1):
-        model = compiled(network(layers.Lambda(hoard, output_shape=(8,))))
-        with pytest.raises(
-            Exception, match=r"(?s)32 of the batch's 32 rows.*batch_size=16.*shard=True"
-        ):
-            model.evaluate(X, Y, verbose=0)

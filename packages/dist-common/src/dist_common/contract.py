@@ -1,7 +1,7 @@
 """What a backend supplies. Everything else is written once, in this package.
 
 It must implement the abstract methods of `Backend`, `Topology` and `Executor`. `TunableExecutor`,
-`Sharding` and `Strategies` are optional.
+`FrugalExecutor`, `Sharding` and `Strategies` are optional.
 """
 
 from abc import ABC, abstractmethod
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +28,33 @@ Region: TypeAlias = tuple[slice, ...]
 
 
 @dataclass(frozen=True)
+class Way:
+    """How a step saves memory. All ways give the same numbers, up to rounding."""
+
+    #: How many rows each device computes at a time. 0 is all of its own.
+    rows: int = 0
+    #: How often activations are dropped and computed again.
+    recomputes: int = 0
+    #: 1 spreads the optimizer's state over the devices, and 2 the weights as well.
+    spread: int = 0
+
+    def __str__(self) -> str:
+        parts = [f"in pieces of {self.rows} row{'s' * (self.rows > 1)}"] * bool(self.rows)
+        parts += ["with its layers recomputed"] * bool(self.recomputes)
+        state = "the optimizer's state" + " and the weights" * (self.spread > 1)
+        parts += [f"with {state} sharded"] * bool(self.spread)
+        return ", ".join(parts) or "in one piece"
+
+
+class Need(NamedTuple):
+    #: The bytes on each device, and those of them that hold the state and the batch.
+    peak: int
+    fixed: int
+    #: In any unit.
+    work: float
+
+
+@dataclass(frozen=True)
 class Recipe:
     """One way to run a step. All recipes give the same numbers, up to rounding."""
 
@@ -38,10 +65,12 @@ class Recipe:
     rewrites: tuple[str, ...] = ()
     #: The share of a step that the rewrites may save.
     gain: float = field(default=0.0, compare=False, repr=False)
+    way: Way = Way()
 
     def __str__(self) -> str:
-        steps = "many steps per dispatch" if self.fused else "one step per dispatch"
-        return ", ".join([steps, "XLA" if self.xla else "no XLA", *self.rewrites])
+        steps = "many steps in one call" if self.fused else "one step at a time"
+        way = [str(self.way)] * (self.way != Way())
+        return ", ".join([steps, "XLA" if self.xla else "no XLA", *self.rewrites, *way])
 
 
 @dataclass(frozen=True)
@@ -57,9 +86,11 @@ class Block:
     rows: Rows | None = None
 
 
-@dataclass(frozen=True)
-class LocalBatch:
-    """This process's rows of a global batch. Every other process has as many."""
+class LocalBatch(NamedTuple):
+    """This process's rows of a global batch. Every other process has as many.
+
+    It is a nest of arrays too, so the data of a block may be one.
+    """
 
     batch: Tree
 
@@ -76,6 +107,7 @@ class DeviceStats:
     peak_bytes: int | None = None
     #: The most that this process can get.
     limit_bytes: int = 0
+    used_bytes: int = 0
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -172,6 +204,32 @@ class TunableExecutor(Executor):
         """When predicting, the outputs are stacked like the block's batches, padding included."""
 
 
+class FrugalExecutor(TunableExecutor):
+    """Follows a recipe's `way`, and tells ahead how much memory it takes."""
+
+    #: Whether needs come from the compiler, and are no estimates.
+    knows_need: bool
+
+    @abstractmethod
+    def most_bytes(self, batch: Tree | LocalBatch) -> int | None:
+        """A generous bound for stock Keras's step, without compiling. None if it runs eagerly."""
+
+    @abstractmethod
+    def need(self, batch: Tree | LocalBatch, recipe: Recipe) -> Need | None:
+        """None if the step cannot be computed so."""
+
+    def spreads(self) -> Sequence[int]:
+        """The values of `Way.spread` that it can take, the present one first."""
+        return (0,)
+
+    def spread(self, level: int) -> None:
+        """Moves the state, for good."""
+
+    def making_spread_slots(self) -> AbstractContextManager[None]:
+        """Inside, `begin` builds an optimizer without its state ever being whole."""
+        return nullcontext()
+
+
 class ShardStore(ABC):
     """Takes variables off the devices, and puts them back, without bringing them together."""
 
@@ -197,6 +255,10 @@ class Sharding:
 
     def shard_store(self) -> ShardStore | None:
         return None
+
+    def as_if_whole(self) -> AbstractContextManager[None]:
+        """Inside, memory is planned as it would be without `shard`. No step may run."""
+        return nullcontext()
 
 
 class Topology(Sharding, ABC):

@@ -23,6 +23,7 @@ def scope(
     precision: str | None = None,
     tune: bool = True,
     shard: bool = False,
+    memory_limit: int | str | None = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: float = Request.checkpoint_every,
     profile_dir: str | os.PathLike[str] | None = None,
@@ -41,6 +42,8 @@ def scope(
             the block.
         tune: Whether to time faster ways of running each step, and use the winner.
         shard: Spread weights and optimizer state over the devices (JAX only).
+        memory_limit: What a step may take on each device, in bytes or as "12GB"; by default what
+            is free. A batch that needs more is computed in pieces, with the same numbers.
         checkpoint_dir: Where `fit` saves its progress, and continues from when run again.
         checkpoint_every: The least number of seconds between two saves.
         profile_dir: Where to write the backend's own trace of a few steps.
@@ -58,6 +61,7 @@ def scope(
         checkpoint_dir=checkpoint_dir,
         checkpoint_every=checkpoint_every,
         profile_dir=profile_dir,
+        memory_limit=memory_limit,
     )
     return manager().runtime_for(request).scope()
 

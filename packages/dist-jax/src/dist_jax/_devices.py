@@ -8,6 +8,7 @@ from typing import Any, final
 
 import jax
 import keras
+from dist_common.context_vars import swapped
 from dist_common.contract import (
     DeviceStats,
     Executor,
@@ -27,7 +28,7 @@ from . import keras_api
 from ._transfers import is_readable
 from .cluster import connect_processes
 from .executor import JaxExecutor
-from .sharding import DataSharding, JaxShardStore, OwnDistribution
+from .sharding import DataSharding, JaxShardStore, OwnDistribution, Spreading
 
 
 def topology_for(placement: Placement, group: ProcessGroup) -> "JaxTopology":
@@ -113,6 +114,13 @@ class JaxTopology(Topology):
             return None
         return JaxShardStore(self.distribution.device_mesh.backend_mesh)
 
+    def as_if_whole(self) -> contextlib.AbstractContextManager[None]:
+        return (
+            swapped(self.distribution, is_pretending=True)
+            if self.distribution
+            else super().as_if_whole()
+        )
+
     def spans_processes(self, variable: Any) -> bool:
         return not is_readable(variable.value)
 
@@ -124,7 +132,9 @@ class JaxTopology(Topology):
         keras_api.unshare(variables)
 
     def executor(self, model: Model, mode: Mode) -> Executor:
-        return JaxExecutor(model, mode, self, self.sharding)
+        return JaxExecutor(
+            model, mode, self, self.sharding, Spreading(model, mode, self.distribution)
+        )
 
     def batches(self, adapter: Any) -> Callable[[], Iterable[Tree]]:
         return functools.partial(keras_api.batches_of, adapter)
@@ -146,4 +156,5 @@ def _stats_of(device: Any) -> DeviceStats:
     name, memory = "CPU" if device.platform == "cpu" else device.device_kind, device.memory_stats()
     if not memory:
         return DeviceStats(name)
-    return DeviceStats(name, memory.get("peak_bytes_in_use", 0), memory.get("bytes_limit", 0))
+    names = "peak_bytes_in_use", "bytes_limit", "bytes_in_use"
+    return DeviceStats(name, *(memory.get(each, 0) for each in names))

@@ -7,7 +7,7 @@ import contextlib
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -87,6 +87,24 @@ def coordination() -> tuple[str, int] | None:
     return (address, _distributed.process_id) if address else None
 
 
+def bind(equation: Any, inputs: Sequence[Any], changes: Mapping[str, Any]) -> Sequence[Any]:
+    """Computes a jaxpr's equation, with some of its parameters changed."""
+    primitive = equation.primitive
+    found = primitive.get_bind_params(equation.params | changes)
+    functions, params = found if isinstance(found, tuple) else ((), found)  # As older ones give it.
+    with equation.ctx.manager:
+        results = primitive.bind(*functions, *inputs, **params)
+    return list(results) if primitive.multiple_results else [results]
+
+
+def scan_counts(equation: Any) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many it carries."""
+    if "ft_in" not in (params := equation.params):
+        return params["num_consts"], params["num_carry"]
+    constants, carried, _ = params["ft_in"].unpack()
+    return len(constants), len(carried)
+
+
 def reports_own_metrics_only(model: Model) -> bool:
     """Whether a test step does nothing but update Keras's own metrics and return their results."""
     names = "test_step", "compute_loss", "compute_metrics", "get_metrics_result"
@@ -151,7 +169,7 @@ def _is_from(distribution: Any, layout: Any) -> bool:
     return not is_data_parallel and layout.mesh == distribution.device_mesh.backend_mesh
 
 
-def lay_out(variable: Any, distribution: Any | None) -> None:
+def lay_out(variable: Any, distribution: Any | None, anew: bool = False) -> None:
     """Moves a variable under a distribution, or with None to the default device."""
     layout = variable._layout
     if layout is not None and not isinstance(layout, _FROM_A_DISTRIBUTION):
@@ -161,7 +179,7 @@ def lay_out(variable: Any, distribution: Any | None) -> None:
             variable._layout = None
             variable._value = jax.device_put(to_host(variable._value))
         return
-    if layout is None or not _is_from(distribution, layout):
+    if anew or layout is None or not _is_from(distribution, layout):
         variable._layout = None
         layout = distribution.get_variable_layout(variable)
         variable._layout = layout if since(3, 15) else getattr(layout, "backend_layout", layout)
@@ -192,6 +210,19 @@ def own_copies(model: Model, device: Any) -> Iterator[None]:
                     whole.shape, whole.sharding, copies
                 )
             variable._layout, variable._value = layout, whole
+
+
+@contextlib.contextmanager
+def laid_out_like(variables: Sequence[Any], layouts: Iterable[Any]) -> Iterator[None]:
+    """For the optimizer that is built inside, which copies each weight's layout."""
+    own = [variable._layout for variable in variables]
+    try:
+        for variable, layout in zip(variables, layouts, strict=True):
+            variable._layout = layout if since(3, 15) else layout.backend_layout
+        yield
+    finally:
+        for variable, layout in zip(variables, own, strict=True):
+            variable._layout = layout
 
 
 def assign_in_shards(stock: Callable[..., Any], variable: Any, /, value: Any) -> Any:

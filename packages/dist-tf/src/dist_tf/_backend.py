@@ -11,11 +11,11 @@ from dist_common.contract import Backend, Strategies, Topology
 from dist_common.detection import Cluster, Hardware, detect, installed_versions, missing_support
 from dist_common.keras_api import install
 from dist_common.planning import Inventory, Placement, Request
-from dist_common.ranks import ProcessGroup, oldest_gpu
+from dist_common.ranks import ProcessGroup, oldest_gpu, transport
 
 from . import _patches, keras_api
 from ._devices import TfTopology
-from .cluster import Workers, initial_values
+from .cluster import Workers, all_to_all, initial_values
 from .parameter_servers import ServerTopology
 
 _NO_SHARDING = (
@@ -145,6 +145,8 @@ class TfBackend(Backend, Strategies):
             )
         if group.size > 1:
             initial_values.groups[strategy.extended] = group
+        if group.size > 1 and not group.all_to_all:
+            transport.connect(group, all_to_all(devices[0], group.size))
         self._topologies[strategy] = TfTopology(placement, devices, strategy, group)
         return self._topologies[strategy]
 

@@ -9,20 +9,21 @@ from typing import Any, final
 import keras
 import tensorflow as tf
 from dist_common.arrays import map_arrays
-from dist_common.contract import DeviceStats, Executor, Mode, Model, Rows, Topology, Tree
+from dist_common.contract import DeviceStats, Executor, Mode, Model, Rows, Topology, Tree, Way
 from dist_common.data import QuickToClose
 from dist_common.detection import detect
-from dist_common.keras_api import shuffle
+from dist_common.keras_api import python_batches, shuffle
+from dist_common.memory.stages import CannotSplitError
 from dist_common.model import compile_choices, optimizers_of, variables_of
 from dist_common.planning import Placement
 from dist_common.ranks import ProcessGroup
 from dist_common.runtime.binding import runs_in_our_loop
 
-from . import _kernels, keras_api
+from . import _kernels, _reading, keras_api
 from .cluster import made_by_each_rank
 from .executor import TfExecutor
 from .replicas import Mirrored, ReplicatedStep
-from .tracing import LocalStep, UnsplitStep
+from .tracing import LocalStep, Step, UnsplitStep
 
 
 class TfTopology(Mirrored):
@@ -69,8 +70,8 @@ class TfTopology(Mirrored):
     def device_stats(self) -> list[DeviceStats]:
         if self.placement.device_type != "gpu":
             return [DeviceStats(self.placement.device_type.upper())] * len(self.devices)
-        peak = tf.config.experimental.get_memory_info
-        return [DeviceStats(name, peak(gpu)["peak"], limit) for gpu, name, limit in self._gpus]
+        found = ((tf.config.experimental.get_memory_info(g), n, most) for g, n, most in self._gpus)
+        return [DeviceStats(name, use["peak"], limit, use["current"]) for use, name, limit in found]
 
     @functools.cached_property
     def _gpus(self) -> list[tuple[str, str, int]]:
@@ -112,9 +113,12 @@ class TfTopology(Mirrored):
         return self.strategy is None and not (self._shuns_gpu and "CPU" not in value.device)
 
     def executor(self, model: Model, mode: Mode) -> Executor:
-        if self._replicates:
-            return TfExecutor(model, mode, self, ReplicatedStep(model, mode, self), self._device)
-        return TfExecutor(model, mode, self, LocalStep(model, mode, self.strategy), self._device)
+        def step_for(way: Way, pieces: int) -> Step:
+            if self._replicates or way != Way():
+                return ReplicatedStep(model, mode, self, way, pieces)
+            return LocalStep(model, mode, self.strategy)
+
+        return TfExecutor(model, mode, self, step_for, self._device)
 
     @contextlib.contextmanager
     def alone(self, model: Model) -> Iterator[Topology]:
@@ -145,6 +149,8 @@ class TfTopology(Mirrored):
                 "The input was already distributed by the strategy, which hides whether each "
                 "process has all rows. Pass the plain dataset, or dist.per_process(its part)."
             )
+        if (read := python_batches(adapter)) and _reading.are_plain_numbers(dataset.element_spec):
+            return lambda: _reading.directly(read(), dataset.element_spec)
         specs = keras.tree.flatten(dataset.element_spec)
         if distributed or any(isinstance(spec, tf.OptionalSpec) for spec in specs):
             return lambda: (map_arrays(_plain, batch) for batch in QuickToClose(dataset))
@@ -169,7 +175,12 @@ class _Alone(TfTopology):
         pass
 
     def executor(self, model: Model, mode: Mode) -> Executor:
-        return TfExecutor(model, mode, self, UnsplitStep(model, mode), self._device)
+        def step_for(way: Way, pieces: int) -> Step:
+            if way != Way():
+                raise CannotSplitError("its variables have copies on other devices")
+            return UnsplitStep(model, mode)
+
+        return TfExecutor(model, mode, self, step_for, self._device)
 
 
 def _is_distributed(value: Any) -> bool:

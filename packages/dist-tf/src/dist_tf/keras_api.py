@@ -278,6 +278,14 @@ def written_resources(operation: Any) -> list[Any]:
     return list(auto_control_deps_utils.get_read_write_resource_inputs(operation)[1])
 
 
+def called_graphs(operation: Any) -> list[Any]:
+    """The bodies of a loop, branch or call."""
+    values = operation.node_def.attr.values()
+    names = (f.name for value in values for f in (value.func, *value.list.func) if f.name)
+    functions = map(operation.graph._get_function, names)
+    return [function.graph for function in functions if hasattr(function, "graph")]  # No Defun has.
+
+
 def add_inner_functions(graph: Any) -> None:
     """Gives the graph that is being traced the bodies of another's loops and branches."""
     for inner in graph._functions.values():

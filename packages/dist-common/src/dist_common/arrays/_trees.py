@@ -1,11 +1,11 @@
 """Questions about a nest of arrays."""
 
-import zlib
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import keras
 import numpy as np
+import xxhash
 
 from ..contract import Tree
 from ._digests import bytes_of
@@ -54,8 +54,8 @@ def is_dense(batch: Tree) -> bool:
 
 
 def size_in_bytes(tree: Tree) -> int:
-    return sum(np.asarray(array).nbytes for array in arrays_in(tree))
+    return sum(getattr(array, "nbytes", 0) or np.asarray(array).nbytes for array in arrays_in(tree))
 
 
 def checksum(tree: Tree) -> tuple[int, ...]:
-    return tuple(zlib.crc32(bytes_of(array)) for array in arrays_in(tree))
+    return tuple(xxhash.xxh3_64_intdigest(bytes_of(array)) for array in arrays_in(tree))

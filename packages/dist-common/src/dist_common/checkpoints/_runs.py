@@ -72,6 +72,17 @@ class Runs:
     def _current(self) -> Iterable[Summary]:
         return (run for run in self._free if run.version >= _FIRST_WITH_IDENTITY)
 
+    def read_in_full(self) -> set[str]:
+        """The sizes of the inputs that the folder knows by all their rows, and not by a sample."""
+
+        def look() -> set[str]:
+            inputs = (
+                i for run in self._current() for i in run.facts["identity"]["inputs"].values()
+            )
+            return {part["size"] for parts in inputs for part in parts if "sample" not in part}
+
+        return self._store.on_chief(look)
+
     def has_candidate(self, identity: Mapping[str, Any]) -> bool:
         def look() -> bool:
             return any(

@@ -8,7 +8,7 @@ import keras
 
 from .. import keras_api
 from ..contract import LocalBatch, Model, Tree
-from ..data import Feed
+from ..data import Feed, seeking
 from ..keras_api import shuffle
 from ..ranks import ProcessGroup
 from .identity import Identity, of_input
@@ -42,7 +42,7 @@ class Inputs:
         self._other = validation.source if validation else None
         source.watch(feed)
         self._sample: Tree | LocalBatch = None
-        self._is_ahead = False
+        self._is_ahead = self._can_seek = False
 
     @property
     def draws(self) -> bool:
@@ -56,14 +56,14 @@ class Inputs:
     def arrays(self) -> list[Any]:
         return [*self._source.arrays(), *(self._other.arrays() if self._other else ())]
 
-    def describe(self, identity: Identity, shuffles: bool) -> None:
+    def describe(self, identity: Identity, shuffles: bool, read_in_full: set[str]) -> None:
         for name, source in self._sources().items():
             feed = self.feed if name == _TRAINING else None
             # Keras reads nothing of a stream until the first validation is due.
             if self._validation and name == _VALIDATION and source.is_arrays:
                 feed = self._validation.feed()
             identity.facts["inputs"][name] = self._of_readers(
-                of_input(feed, source, shuffles), source
+                of_input(feed, source, shuffles, read_in_full), source
             )
 
     def add_first_batches(self, identity: Identity) -> None:
@@ -111,6 +111,12 @@ class Inputs:
         for name, source in self._sources().items():
             for snapshot in self._own(saved, name):
                 source.follow(snapshot)
+        can_seek = _TRAINING in saved and self._source.can_seek
+        self._can_seek = self._group.reduce(can_seek, all, "a checkpoint")
+
+    def catching_up(self) -> contextlib.AbstractContextManager[None]:
+        """For while the training input is brought to its saved place."""
+        return seeking(self._can_seek)
 
     def has_repeated(self, saved: dict[str, Any]) -> bool:
         source = self._source
@@ -136,7 +142,8 @@ class Inputs:
     def replay_training(self) -> None:
         # A pass that is left in its middle would go on reading ahead, and drawing.
         whole, self._is_ahead = self._is_ahead and self._source.draws, False
-        first = self.feed.replay_epoch(whole)
+        with self.catching_up():
+            first = self.feed.replay_epoch(whole)
         self._sample = first if self._sample is None else self._sample
 
     def _replay_validation(self, feed: Feed) -> None:

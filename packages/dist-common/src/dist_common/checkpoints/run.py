@@ -45,8 +45,8 @@ class Run:
         self.callbacks = Callbacks(callbacks, model, parts, inputs.arrays(), topology.group)
         self.state = State(model, context, variables, self.callbacks)
         arguments = arguments | {"epochs": epochs if self.callbacks.reads_epochs else None}
-        self.identity = Identity(model, topology, variables, self.callbacks, arguments)
-        inputs.describe(self.identity, shuffles=arguments["shuffle"] is True)
+        self.identity = Identity(model, context, variables, self.callbacks, arguments)
+        inputs.describe(self.identity, arguments["shuffle"] is True, self.runs.read_in_full())
         self.first_epoch: int = arguments["initial_epoch"]
         self.epoch = -1
         self._started = time.monotonic()

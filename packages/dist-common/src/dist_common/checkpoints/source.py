@@ -16,15 +16,15 @@ import numpy as np
 from .. import keras_api
 from ..arrays import map_arrays
 from ..contract import LocalBatch, Model, Tree, own_rows
-from ..data import Feed, wait_until_closed
+from ..data import WHOLE_BATCHES, Feed, wait_until_closed
 from ..inspection import bytecode, random_states
 from ..inspection.reach import Reach
 from ..keras_api import shuffle
 from ..per_process import is_per_process, unwrapped
 from . import _digests
+from ._seeking import Seeker
 from ._variables import held_by
 
-_FIRST_BATCHES = 2
 _DRAWING = re.compile(r"(\w+\.)?(random|Random)\w*|rand(n|int|perm)?|shuffled?|permutation|sample")
 
 
@@ -47,6 +47,7 @@ class Source:
         #: Per start and end of an epoch, what has changed in the input's state.
         self._journal: list[dict[str, Any]] = []
         self._boundaries = self._passes = 0
+        self._seeker: Seeker | None = None
         self._state = self._current_state() if not self.draws else {}
 
     def watch(self, feed: Feed) -> None:
@@ -60,6 +61,8 @@ class Source:
         if self._peeked is not None and not self.first:
             self.first += map(_digests.of_batch, self._peeked)
         feed.epochs.watch = self._watched
+        if not self.is_per_process:
+            self._seeker = Seeker(feed.epochs.data_adapter, self._digests_of_state)
         feed.epochs.at_boundaries(self._on_boundary)
 
     def arrays(self) -> list[Any]:
@@ -69,7 +72,7 @@ class Source:
         """Takes the first batches from a feed that is opened for nothing else."""
         feed.epochs.reset()
         with contextlib.closing(feed):
-            self.first = feed.epochs.read_ahead(_FIRST_BATCHES, _digest)
+            self.first = feed.epochs.read_ahead(WHOLE_BATCHES, _digest)
 
     def _watched(self, batches: Iterator[Tree]) -> Iterator[Tree]:
         self._passes += 1
@@ -77,7 +80,7 @@ class Source:
 
     def _head(self, batches: Iterator[Tree], number: int) -> Iterator[Tree]:
         is_first = self.latest is None and self._peeked is None
-        for index, batch in enumerate(itertools.islice(batches, _FIRST_BATCHES if is_first else 1)):
+        for index, batch in enumerate(itertools.islice(batches, WHOLE_BATCHES if is_first else 1)):
             digest = _digest(batch)
             self.latest = self.latest if index else (number, digest)
             self.first += [digest] * (is_first and len(self.first) == index)
@@ -88,7 +91,7 @@ class Source:
         if self.is_arrays:
             with shuffle.left_alone(self._feed.epochs.data_adapter):
                 return self._feed.peek()
-        held = self._feed.epochs.read_ahead(_FIRST_BATCHES, _copy)
+        held = self._feed.epochs.read_ahead(WHOLE_BATCHES, _copy)
         return held[0] if held else self._feed.peek()
 
     def _current_state(self) -> dict[str, Any]:
@@ -104,6 +107,9 @@ class Source:
         found |= {name: random_states.state_of(generator) for name, generator in generators.items()}
         return found | {name: np.array(v.numpy()) for name, v in self._seeds().items()}
 
+    def _digests_of_state(self) -> object:
+        return {name: random_states.digest_of(v) for name, v in self._current_state().items()}
+
     def _seeds(self) -> dict[str, Any]:
         """Small variables: seed states, and counters that callbacks step."""
         found = held_by(self.reach)
@@ -113,6 +119,8 @@ class Source:
 
     def _on_boundary(self) -> None:
         self._boundaries += 1
+        if self._seeker:
+            self._seeker.look(is_epochs_end=True)
         if self._boundaries <= len(self._journal):
             self._state |= self._journal[self._boundaries - 1]
             # Such a stream is read again in full, and its readers were ahead of each boundary.
@@ -142,11 +150,19 @@ class Source:
                 self.reach.slots[name].set(value)
 
     def snapshot(self) -> dict[str, Any]:
-        return {"journal": list(self._journal), "latest": self.latest}
+        if self._seeker:
+            self._seeker.look(is_epochs_end=False)
+        return {"journal": list(self._journal), "latest": self.latest, "can_seek": self.can_seek}
 
     def follow(self, snapshot: dict[str, Any]) -> None:
         """From here on, the input goes through the states that it had in the earlier run."""
         self._journal[self._boundaries :] = snapshot["journal"][self._boundaries :]
+        if self._seeker:
+            self._seeker.is_traceless &= snapshot.get("can_seek", False)
+
+    @property
+    def can_seek(self) -> bool:
+        return bool(self._seeker and self._seeker.is_traceless)
 
     def has_repeated(self, snapshot: dict[str, Any]) -> bool:
         then, now = snapshot["latest"], self.latest
@@ -159,8 +175,6 @@ def _digest(batch: Tree | LocalBatch) -> str:
 
 def _copy(batch: Tree | LocalBatch) -> Tree | LocalBatch:
     """A generator may reuse its buffers."""
-    if isinstance(batch, LocalBatch):
-        return LocalBatch(_copy(batch.batch))
     return map_arrays(lambda array: array.copy() if type(array) is np.ndarray else array, batch)
 
 

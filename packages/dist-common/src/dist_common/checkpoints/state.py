@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import keras_api
 from ..arrays import short_digest
-from ..contract import Executor, LocalBatch, Mode, Model, Recipe, Tree, TunableExecutor
+from ..contract import Executor, LocalBatch, Mode, Model, Recipe, Tree, TunableExecutor, Way
 from ..execution import ExecutionContext
 from ..inspection import random_states
 from ..log import logger
@@ -92,7 +92,11 @@ class State:
         if saved["facts"]["topology"] != str(self._context):
             return {}
         chosen = saved["recipes"].items()
-        return {mode: Recipe(r["fused"], r["xla"], r["rewrites"]) for mode, r in chosen if r}
+        return {
+            mode: Recipe(r["fused"], r["xla"], r["rewrites"], way=Way(**r.get("way", {})))
+            for mode, r in chosen
+            if r
+        }
 
     def trace_as_saved(self, saved: Content, executors: Iterable[Executor]) -> None:
         if self._setup and saved.get("setup") and not self._model.run_eagerly:

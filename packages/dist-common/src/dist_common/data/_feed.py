@@ -2,15 +2,20 @@
 
 import collections
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any, final
 
 from .. import keras_api
-from ..contract import Block, Tree
+from ..contract import Block, LocalBatch, Topology, Tree
+from ._own_batches import RankBatches
+from ._own_rows import divides, rows_of
 
 # What is assumed of a stream that does not know its length.
 _UNKNOWN_LENGTH = 256
+#: So many batches of each pass reach every rank whole, since a run is told by them.
+WHOLE_BATCHES = 2
 #: Each has its first step, its last step, and the iterator to read from.
 Executions = Iterator[tuple[int, int, Iterator[Any]]]
 
@@ -39,8 +44,12 @@ class Round:
 class Feed(ABC):
     """Its epochs yield items, which are cheap to pass over; `pack` turns them into work."""
 
-    def __init__(self, epochs: keras_api.Epochs, passes: int) -> None:
+    #: Whether blocks index a table on the device.
+    resident = False
+
+    def __init__(self, epochs: keras_api.Epochs, passes: int, topology: Topology) -> None:
         self.epochs = epochs
+        self._topology = topology
         self._passes = passes
 
     @property
@@ -108,17 +117,21 @@ class Feed(ABC):
         return predictions
 
     @abstractmethod
-    def batch(self, item: Any) -> Tree: ...
+    def batch(self, item: Any) -> Tree:
+        """With all rows, if this rank has them."""
 
+    def share(self, batch: Tree) -> Tree | LocalBatch:
+        """What this rank's executor needs of a batch."""
+        group = self._topology.group
+        if isinstance(batch, RankBatches) or not divides(batch, self._topology):
+            return batch
+        return rows_of(batch, group.rank, group.size)
 
-class BlockFeed(Feed):
-    """Its batches can be packed into blocks, and tried out in a rehearsal."""
+    def work(self, item: Any) -> Tree | LocalBatch:
+        return self.share(self.batch(item))
 
-    #: Whether blocks index a table on the device.
-    resident = False
-
-    def move_to_device(self) -> bool:
-        """Becomes resident, if that pays and fits."""
+    def move_to_device(self, most: float = math.inf) -> bool:
+        """Becomes resident, if that pays and fits, in `most` bytes too."""
         return False
 
     def leave_device(self) -> None:

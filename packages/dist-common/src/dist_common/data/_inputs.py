@@ -12,16 +12,18 @@ from .. import keras_api
 from ..arrays import arrays_in, digest, map_arrays, row_count
 from ..contract import Topology, Tree
 from ..per_process import PerProcess, is_per_process, unwrapped
-from ..ranks import ProcessGroup
+from ..ranks import ProcessGroup, transport
 from ._array_feed import ArrayFeed
 from ._differences import accept_chiefs, is_one_cache, sharded_input
 from ._feed import Feed, no_data
+from ._grain import GrainShares, is_map_dataset
 from ._own_batches import RankBatches, side_by_side, with_the_others
 from ._per_process_feed import PerProcessFeed, join_parts
 from ._reading import by_itself
 from ._relay import Relay, was_compared
 from ._shares import Shares
 from ._stream_feed import StreamFeed
+from ._tables import table_of
 
 #: `x`, `y` and `sample_weight`, any of which may be marked as `PerProcess`.
 Data = tuple[Any, Any, Any]
@@ -48,8 +50,8 @@ def open_feed(
         epochs = keras_api.Epochs(**arguments)
         if epochs.data_adapter.num_batches == 0:
             raise no_data()
-        if (table := _table_of(epochs)) is None:
-            return StreamFeed(epochs, passes, topology.batches(epochs.data_adapter))
+        if (table := table_of(epochs.data_adapter)) is None:
+            return StreamFeed(epochs, passes, topology, topology.batches(epochs.data_adapter))
         return ArrayFeed(epochs, passes, topology, table, bool(arguments["shuffle"]))
     x = arguments["x"]
     has_size = batch_size or not arguments["steps_per_epoch"]
@@ -65,11 +67,6 @@ def open_feed(
     if predicts:
         return _own_feed(epochs, topology, x)
     return _global_feed(epochs, passes, topology, x, bool(arguments["shuffle"]), is_saved)
-
-
-def _table_of(epochs: keras_api.Epochs) -> Tree | None:
-    adapter = epochs.data_adapter
-    return keras_api.dense_arrays(adapter) if keras_api.array_rows(adapter) else None
 
 
 def _global_feed(
@@ -89,7 +86,7 @@ def _global_feed(
     _check_same_length(lengths)
     if adapter.num_batches == 0:
         raise no_data()
-    if (table := _table_of(epochs)) is not None:
+    if (table := table_of(epochs.data_adapter)) is not None:
         return ArrayFeed(epochs, passes, topology, table, shuffle)
     shares_cache = is_one_cache(files, group)
     read = _reader(epochs, topology, reads=not (group.rank and shares_cache))
@@ -97,24 +94,29 @@ def _global_feed(
         epochs.stop_prefetching()
     relay = Relay(
         read,
-        group,
+        topology,
         compares=not all(known) and not shares_cache,
-        may_be_endless=adapter.num_batches is None,
+        length=adapter.num_batches,
         keeps_position=x if traits or inspect.isgenerator(x) else None,
     )
     # With fewer steps per epoch, the dataset may reorder itself in the middle of a pass.
-    is_whole = epochs.steps_per_epoch in (None, adapter.num_batches)
+    is_whole = adapter.num_batches and epochs.steps_per_epoch in (None, adapter.num_batches)
     is_indexed = is_whole and keras_api.indexed_dataset(adapter) is not None
-    if group.reduce(is_indexed, all, "the opening of the input"):
-        return StreamFeed(epochs, passes, Shares(adapter, group, relay, is_saved))
-    return StreamFeed(epochs, passes, relay)
+    kinds = group.reduce((bool(is_indexed), is_map_dataset(x)), set, "the opening of the input")
+    if kinds == {(False, True)}:
+        return StreamFeed(epochs, passes, topology, GrainShares(x, topology, relay))
+    if kinds == {(True, False)}:
+        return StreamFeed(epochs, passes, topology, Shares(adapter, topology, relay, is_saved))
+    return StreamFeed(epochs, passes, topology, relay)
 
 
 def _own_feed(epochs: keras_api.Epochs, topology: Topology, x: Any) -> Feed:
     """Every rank gets the predictions for its own batches. Equal ones are computed once."""
     group, adapter = topology.group, epochs.data_adapter
-    table, traits = _table_of(epochs), keras_api.tf_data_traits(x) or ([], [])
-    arrays = None if table is None else (digest(table), adapter.batch_size)
+    table, traits = table_of(epochs.data_adapter), keras_api.tf_data_traits(x) or ([], [])
+    arrays = (
+        None if table is None else (digest(map_arrays(lambda a: a[:], table)), adapter.batch_size)
+    )
     own = arrays, adapter.num_batches, epochs.steps_per_epoch, *traits
     found = group.gather(own, "the opening of the input")
     _, lengths, steps, _, files = zip(*found, strict=True)
@@ -125,13 +127,15 @@ def _own_feed(epochs: keras_api.Epochs, topology: Topology, x: Any) -> Feed:
     # On several hosts, one name may stand for several files.
     if is_one_cache(files, group) and len(set(group.hosts)) == 1 and not _first_unlike(found):
         read = _reader(epochs, topology, reads=not group.rank)
-        return StreamFeed(epochs, 1, Relay(read, group, False, False, None))
+        return StreamFeed(epochs, 1, topology, Relay(read, topology, False, None, None))
     read, limit = _reader(epochs, topology), None
     if _first_unlike(steps):
         limit, epochs.steps_per_epoch = epochs.steps_per_epoch, None
         lengths = (None,)
     epochs.set_length(None if None in lengths else max(lengths))
-    return StreamFeed(epochs, 1, lambda: side_by_side(itertools.islice(read(), limit), group))
+    return StreamFeed(
+        epochs, 1, topology, lambda: side_by_side(itertools.islice(read(), limit), group)
+    )
 
 
 def _reader(
@@ -175,7 +179,7 @@ def one_batch(
     if group.size == 1:
         found = own
     elif is_per_process(batch):
-        found = join_parts(group.gather(own, "a batch"))
+        found = join_parts(transport.gather(group, own, "a batch"))
     else:
         found = with_the_others(own, group) if predicts else _chiefs_batch(own, group)
     for each in found.batches if isinstance(found, RankBatches) else (found,):
@@ -189,7 +193,7 @@ def _chiefs_batch(own: Tree, group: ProcessGroup) -> Tree:
         return own
     _check_same_length([length for length, _ in found])
     accept_chiefs(own, [own], group)
-    return group.broadcast(own, "a batch")
+    return transport.broadcast(group, own, "a batch")
 
 
 def _check_rows(batch: Tree) -> None:

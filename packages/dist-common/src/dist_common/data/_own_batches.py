@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..arrays import digest
 from ..contract import Tree
-from ..ranks import ProcessGroup
+from ..ranks import ProcessGroup, transport
 from ._reading import next_batch
 
 
@@ -25,7 +25,9 @@ def with_the_others(batch: Tree | None, group: ProcessGroup) -> Tree | RankBatch
     if len(set(digests)) == 1:
         return batch
     senders = sorted({digests.index(found) for found in digests if found is not None})
-    batches = group.gather(batch if group.rank in senders else None, "the ranks' own batches")
+    batches = transport.gather(
+        group, batch if group.rank in senders else None, "the ranks' own batches"
+    )
     position = None if own is None else senders.index(digests.index(own))
     return RankBatches([batches[sender] for sender in senders], position)
 

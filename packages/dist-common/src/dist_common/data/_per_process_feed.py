@@ -7,21 +7,22 @@ import keras
 import numpy as np
 
 from .. import keras_api
-from ..arrays import is_dense, map_arrays, row_count, signature
-from ..contract import LocalBatch, Rows, Topology, Tree, own_rows
-from ._feed import Feed
+from ..arrays import is_dense, map_arrays, row_count, short_digest, signature
+from ..contract import LocalBatch, Rows, Topology, Tree
+from ..ranks import transport
 from ._reading import by_itself, next_batch
+from ._stream_feed import StreamFeed
 
 
 @final
-class PerProcessFeed(Feed):
+class PerProcessFeed(StreamFeed):
     """A global batch is the processes' batches in rank order.
 
     Equal parts stay where they are. Unequal ones, as at the end of an epoch, are sent to all.
     """
 
     def __init__(self, epochs: keras_api.Epochs, passes: int, topology: Topology) -> None:
-        super().__init__(epochs, passes)
+        super().__init__(epochs, passes, topology, lambda: self._join(iter(read())))
         self._group = topology.group
         self._devices = topology.placement.num_devices
         self._holders = topology.row_holders or range(self._group.size)
@@ -32,13 +33,12 @@ class PerProcessFeed(Feed):
         with by_itself():
             read = tuple if is_empty else topology.batches(epochs.data_adapter)
         epochs.set_length(None if None in lengths else max(length or 0 for length in lengths))
-        epochs.open = lambda: self._join(iter(read()))
 
     def _join(self, source: Iterator[Tree]) -> Iterator[Tree | LocalBatch]:
         self._owners = []
         while True:
             batch = next_batch(source)
-            own = (0, None) if batch is None else (row_count(batch), repr(signature(batch)))
+            own = (0, None) if batch is None else (row_count(batch), short_digest(signature(batch)))
             rows, shapes = zip(*self._group.gather(own, "the next batch"), strict=True)
             if not any(shapes):
                 return
@@ -57,10 +57,7 @@ class PerProcessFeed(Feed):
                 yield LocalBatch(batch)
             else:
                 self._owners.append(np.repeat(np.arange(len(rows)), rows))
-                yield join_parts(self._group.gather(batch, "an uneven batch"))
-
-    def peek(self) -> Tree:
-        return own_rows(super().peek())
+                yield join_parts(transport.gather(self._group, batch, "an uneven batch"))
 
     def in_row_order(self, predictions: Tree) -> Tree:
         """All of rank 0's rows, then all of rank 1's, and so on."""
@@ -70,8 +67,8 @@ class PerProcessFeed(Feed):
             predictions,
         )
 
-    def batch(self, item: Tree | LocalBatch) -> Tree | LocalBatch:
-        return item
+    def share(self, batch: Tree) -> Tree | LocalBatch:
+        return batch
 
 
 def join_parts(parts: list[Tree | None]) -> Tree:

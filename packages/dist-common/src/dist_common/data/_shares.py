@@ -11,14 +11,17 @@ import numpy as np
 
 from .. import keras_api
 from ..arrays import arrays_in, digest
-from ..contract import Tree
+from ..contract import LocalBatch, Topology, Tree
 from ..inspection import random_states
 from ..inspection.reach import Reach
 from ..log import logger
-from ..ranks import ProcessGroup
+from ..ranks import transport
 from ._dataset_state import fingerprint, is_sendable, orders_in
 from ._differences import takes_chiefs_unseen
+from ._feed import WHOLE_BATCHES
+from ._own_rows import for_each_rank
 from ._reading import by_itself
+from ._seeking import is_seeking
 
 # A quicker batch costs less to make than to exchange.
 _MIN_SECONDS = 0.002
@@ -28,6 +31,8 @@ class _Made(NamedTuple):
     batch: Tree
     #: The names of the generators that it has drawn from.
     draws: list[str]
+    #: Of all generators, as they were before.
+    states: dict[str, Any]
 
 
 @final
@@ -40,12 +45,13 @@ class Shares:
     def __init__(
         self,
         adapter: Any,
-        group: ProcessGroup,
+        topology: Topology,
         by_chief: Callable[[], Iterable[Tree]],
         is_saved: bool,
     ) -> None:
         self._adapter, self._dataset = adapter, keras_api.indexed_dataset(adapter)
-        self._group, self._by_chief, self._is_saved = group, by_chief, is_saved
+        self._topology, self._group = topology, topology.group
+        self._by_chief, self._is_saved = by_chief, is_saved
         self._is_proved = self._has_given_up = False
         self._generators: dict[str, Any] = {}
         #: The generators from which each rank may draw for itself.
@@ -82,7 +88,9 @@ class Shares:
             if not takes_chiefs_unseen(group):
                 return "the ranks' copies differ, and the script reads its rank"
             own = {name: vars(self._dataset).get(name) for name in differing}
-            sent = group.broadcast(own if is_sendable(own) else {}, "the dataset's order")
+            sent = transport.broadcast(
+                group, own if is_sendable(own) else {}, "the dataset's order"
+            )
             self._chiefs = sent if group.rank else {}
         reach = self._reach()
         self._generators = reach.generators | random_states.GLOBAL
@@ -98,7 +106,7 @@ class Shares:
         if self._is_proved:
             return None
         group, call = self._group, "the trial of the dataset"
-        states = group.broadcast(self._states(), call)
+        states = transport.broadcast(group, self._states(), call)
         obstacle, made = self._try_out(states) if group.rank else (None, None)
         if obstacle := group.reduce(obstacle, _first, call):
             return obstacle
@@ -152,25 +160,34 @@ class Shares:
         with by_itself():
             batch = keras_api.standardized(self._adapter, self._as_chiefs()[index])
         after = self._states()
-        return _Made(batch, [n for n in after if digest_of(after[n]) != digest_of(before[n])])
+        drawn = [name for name in after if digest_of(after[name]) != digest_of(before[name])]
+        return _Made(batch, drawn, before)
 
-    def _in_turns(self) -> Iterator[Tree]:
-        group, order, done = self._group, keras_api.batch_order(self._adapter), 0
+    def _in_turns(self) -> Iterator[Tree | LocalBatch]:
+        group, order, done = self._group, list(keras_api.batch_order(self._adapter)), 0
+        batches: list[Any] = []
         while done < len(order):
-            turn = order[done : done + (1 if self._has_given_up else group.size)]
-            states, batch, is_stray = self._states(), None, False
-            if group.rank < len(turn):
-                batch, draws = self._make(turn[group.rank])
-                is_stray = not self._free.issuperset(draws)
-            if is_stray and group.rank:
+            if done >= WHOLE_BATCHES and is_seeking.get():
+                batches = batches[-1:]
+            else:
+                turn = order[done : done + (1 if self._has_given_up else group.size)]
+                batches = self._take_turn(turn, is_whole=done + group.rank < WHOLE_BATCHES)
+            yield from batches
+            done += len(batches)
+
+    def _take_turn(self, indices: list[int], is_whole: bool) -> list[Tree | LocalBatch]:
+        group, batch, is_stray = self._group, None, False
+        if group.rank < len(indices):
+            batch, draws, states = self._make(indices[group.rank])
+            if (is_stray := not self._free.issuperset(draws)) and group.rank:
                 self._set_states(states)
-            batches, strays = zip(*group.gather((batch, is_stray), "the next batches"), strict=True)
-            if any(strays) and not self._has_given_up:
-                # The chief's generators are where one reader's would be, so it goes on from here.
-                self._give_up("some of its batches draw random numbers")
-                turn = turn[:1]
-            yield from batches[: len(turn)]
-            done += len(turn)
+        parts = [batch] * group.size if is_whole else for_each_rank(batch, self._topology)
+        found = transport.exchange(group, [(part, is_stray) for part in parts], "the next batches")
+        if any(is_stray for _, is_stray in found) and not self._has_given_up:
+            # The chief's generators are where one reader's would be, so it goes on from here.
+            self._give_up("some of its batches draw random numbers")
+            indices = indices[:1]
+        return [batch for batch, _ in found[: len(indices)]]
 
 
 def _is_numbers(array: Any) -> bool:

@@ -2,46 +2,48 @@
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import final
 
 import numpy as np
 
 from .. import keras_api
 from ..arrays import arrays_in, is_dense, map_arrays, row_count, signature
-from ..contract import Block, Tree
-from ._feed import BlockFeed
+from ..contract import Block, Topology, Tree, own_rows
+from ._feed import Feed
 from ._own_batches import RankBatches
 
 
-@final
-class StreamFeed(BlockFeed):
+class StreamFeed(Feed):
     """Items are the batches."""
 
     def __init__(
-        self, epochs: keras_api.Epochs, passes: int, open_pass: Callable[[], Iterable[Tree]]
+        self,
+        epochs: keras_api.Epochs,
+        passes: int,
+        topology: Topology,
+        open_pass: Callable[[], Iterable[Tree]],
     ) -> None:
-        super().__init__(epochs, passes)
+        super().__init__(epochs, passes, topology)
         epochs.open = open_pass
         self._usual: Hashable = None
         self._unusual_ones: set[Hashable] = set()
 
     def peek(self) -> Tree:
         first = super().peek()
-        return first.batches[0] if isinstance(first, RankBatches) else first
+        return first.batches[0] if isinstance(first, RankBatches) else own_rows(first)
 
     def batch(self, item: Tree) -> Tree:
         return item
 
     def skip(self, items: Iterable[Tree]) -> Tree:
         # Which batches go into blocks depends on the shapes seen before.
-        runs = itertools.groupby(items, self._is_usual)
+        runs = itertools.groupby(items, lambda item: self._is_usual(self.share(item)))
         return super().skip(item for _, run in runs for item in run)
 
     def trial_block(self, sample: Tree, capacity: int) -> Block:
         return _stack(itertools.repeat(sample, capacity), capacity)
 
     def pack(self, items: Iterable[Tree], capacity: int) -> Iterator[Block | Tree]:
-        for usual, run in itertools.groupby(items, self._is_usual):
+        for usual, run in itertools.groupby(map(self.share, items), self._is_usual):
             if not usual:
                 yield from run
                 continue

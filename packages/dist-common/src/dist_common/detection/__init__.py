@@ -15,4 +15,5 @@ from ._cpus import cpu_cores, physical_cores
 from ._facts import Facts, detect
 from ._gpus import Gpu
 from ._hardware import Hardware, Tpu, detect_hardware, machine_key
+from ._memory import host_memory
 from .schedulers import detect_cluster, from_tasks, ray_train

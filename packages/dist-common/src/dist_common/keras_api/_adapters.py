@@ -143,7 +143,7 @@ def array_inputs(adapter: Any) -> Any:
     return adapter._inputs
 
 
-def dense_arrays(adapter: Any) -> Tree | None:
+def dense_arrays(arrays: Tree) -> Tree | None:
     """Array input as NumPy, cast as Keras casts it; None if any is sparse, ragged or text."""
     dense = (
         array_slicing.NumpySliceable,
@@ -151,7 +151,7 @@ def dense_arrays(adapter: Any) -> Tree | None:
         array_slicing.PandasDataFrameSliceable,
         array_slicing.PandasSeriesSliceable,
     )
-    sliceables = array_slicing.convert_to_sliceable(adapter._inputs)
+    sliceables = array_slicing.convert_to_sliceable(arrays)
     leaves = keras.tree.flatten(sliceables)
     if any(leaf is not None and type(leaf) not in dense for leaf in leaves):
         return None
@@ -174,26 +174,43 @@ def reads_ahead(adapter: Any) -> bool:
 
 
 def indexed_dataset(adapter: Any) -> Any | None:
-    """A PyDataset of known length and no workers. Before 3.16 its order is drawn by each rank."""
+    """A PyDataset without workers. Before 3.16 its order is drawn by each rank."""
     is_plain = since(3, 16) and hasattr(adapter, "py_dataset") and adapter.enqueuer is None
-    return adapter.py_dataset if is_plain and adapter.num_batches is not None else None
+    return adapter.py_dataset if is_plain else None
 
 
-def batch_order(indexed: Any) -> list[int]:
+def batch_order(indexed: Any) -> Iterator[int]:
     """The indices that this epoch asks its PyDataset for."""
     indexed = copy.copy(indexed)
-    indexed.py_dataset = _Indices(range(indexed.num_batches))
+    indexed.py_dataset = _Indices(indexed.num_batches)
     indexed._standardize_batch = int
-    return list(indexed._get_iterator())
+    order: Iterator[int] = type(indexed)._get_iterator(indexed)
+    return order
 
 
-class _Indices(list[int]):
-    num_batches = property(len)
+class _Indices:
+    def __init__(self, count: int | None) -> None:
+        self.num_batches = count
+
+    def __getitem__(self, index: int) -> int:
+        return index
 
 
 def standardized(indexed: Any, batch: Tree) -> Tree:
     """A PyDataset's batch, as a tuple and with the classes' weights."""
     return indexed._standardize_batch(batch)
+
+
+def read_by(indexed: Any, open_pass: Callable[[], Iterator[Tree]]) -> None:
+    indexed._get_iterator = open_pass
+
+
+def python_batches(adapter: Any) -> Callable[[], Iterator[Tree]] | None:
+    """What opens a pass over a generator or PyDataset, as they give it. None for other input."""
+    if isinstance(adapter, GeneratorDataAdapter):
+        return lambda: iter(adapter.generator())
+    # It is looked up late, since `read_by` may replace it.
+    return None if indexed_dataset(adapter) is None else lambda: iter(adapter._get_iterator())
 
 
 def left_by_workers(adapter: Any) -> Any | None:

@@ -107,7 +107,9 @@ class Checkpointing:
 
     def seek(self, steps: Pass) -> None:
         if facts := self._saved.get("facts"):
-            steps.seek(facts["step"], facts.get("has_begun_next", False), facts.get("logs", {}))
+            with self._inputs.catching_up():
+                steps.skip(facts["step"])
+            steps.resume(facts["step"], facts.get("has_begun_next", False), facts.get("logs", {}))
             self._restore_all()
 
     def note_first_batch(self, batch: Tree | LocalBatch) -> None:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, final
 
 from .. import keras_api
 from ..arrays import first_array
-from ..contract import Block, LocalBatch, Tree, own_rows
-from ..data import BlockFeed, Feed, Round, close_briefly, no_data
+from ..contract import Block, LocalBatch, Tree
+from ..data import Feed, Round, close_briefly, no_data
 from ..preemption import InputWaits, Preemption
 from ..reporting import meter
 from ._runner import Result, Runner
@@ -48,9 +48,8 @@ def open_pass(
 ) -> Iterator["Pass"]:
     """However the block ends, the variables are current afterwards and the input is closed."""
     close = feed.epochs.abandon
-    batch_size = getattr(feed.epochs.data_adapter, "batch_size", None)
     try:
-        with meter().doing("running", runner.mode), runner.running(batch_size):
+        with meter().doing("running", runner.mode), runner.running():
             yield Pass(runner, feed, callbacks, waits)
         if waits:  # One rank's input may stall in closing its epoch.
             with waits:
@@ -84,13 +83,15 @@ class Pass:
         self._unreported: tuple[list[Result], int] | None = None
         self._outputs: list[Tree] = []
 
-    def seek(self, steps_done: int, has_begun_next: bool, logs: Any) -> None:
-        """Passes over the steps that an earlier run has done."""
-        waits, size = self._waits, self._feed.epochs.steps_per_execution
-        waits.begin_pass(self._mode, steps_done, self._settle)
-        with waits:
+    def skip(self, steps_done: int) -> None:
+        """Passes over the batches of the steps that an earlier run has done."""
+        self._waits.begin_pass(self._mode, steps_done, self._settle)
+        with self._waits:
             self._executions = self._feed.skip_steps(self._executions, steps_done)
             self._runner.group.barrier("the end of catching up")
+
+    def resume(self, steps_done: int, has_begun_next: bool, logs: Any) -> None:
+        size = self._feed.epochs.steps_per_execution
         if self._is_watched and has_begun_next:
             # What the hook changes in the saved state is in the checkpoint, which comes next.
             self._begin_execution(steps_done // size * size)
@@ -164,8 +165,8 @@ class Pass:
         feed, executor, clock = self._feed, self._runner.executor, meter()
         if (choice := self._progress.choice) is None:
             return results
-        work_items: Iterator[Any] = map(feed.batch, items)
-        if isinstance(feed, BlockFeed) and choice.recipe.fused:
+        work_items: Iterator[Any] = map(feed.work, items)
+        if choice.recipe.fused:
             work_items = feed.pack(items, choice.capacity)
         for work in self._waits.each(work_items):
             # Reading is free while it is hidden behind a step.
@@ -181,9 +182,9 @@ class Pass:
     def _examples_in(self, work: Block | LocalBatch | Tree) -> int:
         if isinstance(work, Block):
             batches = first_array(work.data) if work.rows is None else work.rows
-            return work.count * int(batches.shape[1])
-        shape = first_array(own_rows(work)).shape
-        rows = int(shape[0]) if len(shape) else 1
+            rows, work = work.count * int(batches.shape[1]), work.data
+        else:
+            rows = int(shape[0]) if len(shape := first_array(work).shape) else 1
         return rows * self._runner.group.size if isinstance(work, LocalBatch) else rows
 
     def _report(self) -> None:

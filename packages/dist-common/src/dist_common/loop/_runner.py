@@ -1,30 +1,33 @@
 """Runs one model's step for one mode: under its lock, by the tuner's recipe, with Ctrl-C held."""
 
 import contextlib
+import dataclasses
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, final
 
 import numpy as np
 
 from .. import keras_api
-from ..arrays import map_arrays, row_count, signature
+from ..arrays import map_arrays, signature
 from ..contract import (
     Block,
     Executor,
+    FrugalExecutor,
     LocalBatch,
     Mode,
     Model,
     Recipe,
     Tree,
     TunableExecutor,
+    Way,
     is_out_of_memory,
     own_rows,
 )
-from ..data import ArrayFeed, BlockFeed, Feed, RankBatches, evict_arrays, spare_bytes
+from ..data import ArrayFeed, Feed, RankBatches, spare_bytes
 from ..execution import ExecutionContext
-from ..memory import advice
+from ..memory import Planner, advice
 from ..model import is_mixed
 from ..preemption import InterruptGuard
 from ..reporting import meter
@@ -70,11 +73,9 @@ class Runner:
         self.model = model
         self.mode: Mode = mode
         self.group = context.topology.group
-        self._context = context
         self._guard = InterruptGuard()
         self.profile = Profile(context, mode)
         self._is_on_accelerator = spare_bytes(context.topology) is not None
-        self._shapes: set[Hashable] = set()
         self.has_begun = False
         self._is_program_checked = self.group.size == 1
         #: The latest that was chosen.
@@ -85,15 +86,25 @@ class Runner:
         self.executor = executor
         #: Held for whatever touches the executor or the variables.
         self.lock = lock
+        self._planner = Planner(model, mode, executor, context)
         self._tuner = None
         if isinstance(self.executor, TunableExecutor):
-            self._tuner = Tuner(model, mode, self.executor, context, allows)
+            self._tuner = Tuner(model, mode, self.executor, context, allows, self._planner)
         self._progress: weakref.WeakKeyDictionary[Feed, Progress] = weakref.WeakKeyDictionary()
 
     def begin(self, peek: Callable[[], Tree]) -> None:
-        if not self._begins_with(_ask_for_batch):
-            batch = peek()
-            self._begins_with(lambda: batch)
+        making: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        is_first = not self.has_begun and self.mode != "predict"
+        if (
+            is_first
+            and isinstance(self.executor, FrugalExecutor)
+            and self._planner.outgrows_devices()
+        ):
+            making = self.executor.making_spread_slots()
+        with making:
+            if not self._begins_with(_ask_for_batch):
+                batch = peek()
+                self._begins_with(lambda: batch)
         self.has_begun = True
 
     def _begins_with(self, peek: Callable[[], Tree]) -> bool:
@@ -121,6 +132,7 @@ class Runner:
     def pin(self, recipe: Recipe | None) -> None:
         """The next choice is the one that an interrupted run made."""
         self.recipe = self._pinned = recipe
+        self._planner.pin(recipe.way if recipe else Way())
 
     def ready(self, feed: Feed, first_batch: Tree, callbacks: Any) -> None:
         """Does what precedes the first step: makes the variables and chooses the recipe."""
@@ -145,10 +157,16 @@ class Runner:
             )
         self._is_program_checked = True
 
-    def _make_room(self, batch: Tree) -> None:
-        if self._is_on_accelerator and (shapes := signature(own_rows(batch))) not in self._shapes:
-            self._shapes.add(shapes)
-            evict_arrays()
+    def stock_recipe_for(self, batch: Tree | LocalBatch) -> Recipe:
+        """Stock Keras's, in a way that fits the devices."""
+        recipe, way = self.executor.stock_recipe(), self._way_for(batch)
+        return recipe if way == recipe.way else dataclasses.replace(recipe, way=way)
+
+    def _way_for(self, batch: Tree | LocalBatch) -> Way:
+        if room := self._planner.known_room(batch):
+            return room.way
+        with meter().doing("compiling"), self._guard, self.lock:
+            return self._planner.room_for(batch).way
 
     def begin_pass(self, feed: Feed) -> None:
         """Brings evicted arrays back, or goes on without them."""
@@ -156,18 +174,17 @@ class Runner:
             return
         if not feed.move_to_device():
             feed.leave_device()
-            self.pin(self.recipe)
+            self._pinned = self.recipe
             self.progress(feed).choice = None
 
     def progress(self, feed: Feed) -> Progress:
         return self._progress.setdefault(feed, Progress())
 
     def choose(self, feed: Feed, sample: Tree, watched: bool) -> None:
-        sample = sample.batches[0] if isinstance(sample, RankBatches) else sample
+        sample = sample.batches[0] if isinstance(sample, RankBatches) else feed.share(sample)
         self._check_program(sample)
-        self._make_room(sample)
-        choice = Choice(self.executor.stock_recipe(), capacity=1)
-        if self._tuner and isinstance(feed, BlockFeed):
+        choice = Choice(self.stock_recipe_for(sample), capacity=1)
+        if self._tuner:
             with meter().doing("compiling"), self.lock:  # The trials say that they are tuning.
                 choice = self._tuner.choose(feed, sample, watched, self._pinned)
         self.recipe, self._pinned = choice.recipe, None
@@ -181,7 +198,7 @@ class Runner:
             self._latest = work, progress
 
     @contextlib.contextmanager
-    def running(self, batch_size: int | None) -> Iterator[None]:
+    def running(self) -> Iterator[None]:
         """However it ends, the model's variables are current afterwards."""
         with self._guard.watching():
             try:
@@ -191,7 +208,7 @@ class Runner:
                     self.sync()
             except Exception as error:
                 if is_out_of_memory(error):
-                    error.add_note(advice(self.model, self._context, batch_size))
+                    error.add_note(advice(self.model))
                 raise
 
     def sync(self) -> None:
@@ -201,8 +218,7 @@ class Runner:
     def run_batch(self, batch: Tree | RankBatches) -> Tree:
         sample = batch.batches[0] if isinstance(batch, RankBatches) else batch
         self._check_program(sample)
-        self._make_room(sample)
-        with self.running(None if isinstance(batch, RankBatches) else row_count(batch)):
+        with self.running():
             (result,) = self.dispatch(batch, Choice(self.executor.stock_recipe(), capacity=1))
             return self.fetch(*result)
 
@@ -211,18 +227,19 @@ class Runner:
         with self._guard, self.lock:
             if isinstance(work, Block) and isinstance(executor, TunableExecutor):
                 return [(executor.run_block(work, recipe), work.count)]
-            # XLA compiles anew for each shape, and was timed on only one.
-            if (
-                isinstance(work, RankBatches)
-                or choice.shapes is None
-                or signature(work) != choice.shapes
-            ):
-                recipe = Recipe(False, executor.stock_recipe().xla, recipe.rewrites)
             if isinstance(work, RankBatches):
-                return [(own, None) for own in self._run_each(work, recipe)]
-            return [(executor.run_batch(work, recipe), None)]
+                return [(own, None) for own in self._run_each(work, choice)]
+            return [(executor.run_batch(work, self._recipe_for(work, choice)), None)]
 
-    def _run_each(self, step: RankBatches, recipe: Recipe) -> list[Any]:
+    def _recipe_for(self, batch: Tree | LocalBatch, choice: Choice) -> Recipe:
+        recipe, way = choice.recipe, self._way_for(batch)
+        # XLA compiles anew for each shape, and was timed on only one.
+        is_timed = choice.shapes is not None and signature(batch) == choice.shapes
+        xla = recipe.xla if is_timed else self.executor.stock_recipe().xla
+        # Only stock's step has been fitted for another way.
+        return Recipe(False, xla, recipe.rewrites if way == recipe.way else (), way=way)
+
+    def _run_each(self, step: RankBatches, choice: Choice) -> list[Any]:
         """Returns the result for this rank's own batch, if it has one."""
         for layer in keras_api.layers_of(self.model):
             if getattr(layer, "stateful", False):
@@ -230,7 +247,10 @@ class Runner:
                     f"The ranks predict on different input, but layer {layer.name!r} is stateful, "
                     "and they share its state. Give every rank the same input, or predict on one."
                 )
-        results = [self.executor.run_batch(batch, recipe) for batch in step.batches]
+        results = [
+            self.executor.run_batch(batch, self._recipe_for(batch, choice))
+            for batch in step.batches
+        ]
         return [] if step.own is None else [results[step.own]]
 
     def agree(

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..arrays import checksum
 from ..contract import Mode, Model, Topology
-from ..ranks import ProcessGroup
+from ..ranks import ProcessGroup, transport
 
 
 def optimizers_of(model: Model) -> list[Any]:
@@ -76,8 +76,8 @@ def agree_on_values(variables: Iterable[Any], group: ProcessGroup) -> list[Any]:
 
 def _chiefs_value(own: np.ndarray[Any, Any], group: ProcessGroup) -> np.ndarray[Any, Any]:
     if own.dtype.kind in "OSUT":
-        return np.array(group.broadcast(own.tolist(), "the chief's weights"), object)
-    return group.broadcast(own, "the chief's weights")
+        return np.array(transport.broadcast(group, own.tolist(), "the chief's weights"), object)
+    return transport.broadcast(group, own, "the chief's weights")
 
 
 def state_bytes(variables: Iterable[Any]) -> int:

@@ -47,6 +47,8 @@ class Plan:
     checkpoint_dir: str | None = None
     checkpoint_every: float = Request.checkpoint_every
     profile_dir: Path | None = None
+    #: Bytes per device, in place of what it has free.
+    memory_limit: int | None = None
     #: Accelerators that are present and go unused, each with its cause.
     notices: tuple[str, ...] = field(default=(), compare=False)
 
@@ -77,8 +79,10 @@ def decide(request: Request, hardware: Hardware, inventory: Inventory) -> Plan:
     placement = Placement(device_type, num_devices, request.shard, distributed, multi_worker)
     checkpoints = None if request.checkpoint_dir is None else str(request.checkpoint_dir)
     profiles = None if request.profile_dir is None else Path(request.profile_dir)
-    every = request.checkpoint_every
-    return Plan(placement, policy, request.tune, checkpoints, every, profiles, tuple(notices))
+    every, limit = request.checkpoint_every, int(request.memory_limit or 0) or None
+    return Plan(
+        placement, policy, request.tune, checkpoints, every, profiles, limit, tuple(notices)
+    )
 
 
 def _obstacle(device_type: str, hardware: Hardware, inventory: Inventory) -> str | None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..detection import Cluster
 from ._location import any_folder, local_folder
+from ._sizes import in_bytes
 
 DEVICE_TYPES = ("cpu", "gpu", "tpu")
 PRECISIONS = (
@@ -43,6 +44,8 @@ class Request:
     #: The least number of seconds between two saves.
     checkpoint_every: float = DEFAULT_CHECKPOINT_EVERY
     profile_dir: str | os.PathLike[str] | None = None
+    #: Per device. It becomes bytes.
+    memory_limit: int | str | None = None
     #: Given by the user, in place of the detected one.
     cluster: Cluster | None = None
     #: Use the multi-worker strategy even in a single process.
@@ -59,6 +62,8 @@ class Request:
             normalised["precision"] = one_of("precision", self.precision, PRECISIONS)
         if self.num_devices is not None:
             normalised["num_devices"] = _device_count(self.num_devices)
+        if self.memory_limit is not None:
+            normalised["memory_limit"] = in_bytes("memory_limit", self.memory_limit)
         for name in ("tune", "shard", "gpu_memory_growth"):
             if getattr(self, name) not in (True, False):
                 raise ValueError(

@@ -1,5 +1,6 @@
 """The control connection between a job's processes: small messages and signs of life."""
 
+from . import transport
 from ._codec import Encoded, decode, encode, register_type
 from ._devices import check_one_rank_per_tpu, check_same_devices, oldest_gpu, own_gpus
 from ._failure import CAUSE_FILE, PEER_FAILED, PREEMPTED

@@ -14,7 +14,7 @@ from typing import Any, NoReturn, TypeVar, final
 
 from ..detection import LOOPBACK
 from . import parcels
-from ._codec import decode, encode
+from ._codec import Bytes, decode, encode
 from ._failure import describe, end_process
 from ._link import Link
 from ._offers import Offers
@@ -45,6 +45,8 @@ class ProcessGroup:
         self.hosts = tuple(hosts)
         #: Signs the script's own values. None unless every rank has proved the job's secret.
         self.key: bytes | None = None
+        #: The framework's collective, once `transport.connect` has been given it.
+        self.all_to_all: Callable[[Bytes], Bytes] | None = None
         self._links = links
         self._inboxes: dict[Link, queue.SimpleQueue[Any]] = {k: queue.SimpleQueue() for k in links}
         self._alarms: queue.SimpleQueue[None] = queue.SimpleQueue()

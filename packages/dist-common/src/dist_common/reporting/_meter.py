@@ -22,12 +22,15 @@ class Tally:
     )
     #: Rows trained on.
     examples: int = 0
+    #: Whether the chief has read a stream for all ranks.
+    has_one_reader: bool = False
     choices: dict[Mode, str] = field(default_factory=dict)
 
     def add(self, other: "Tally") -> None:
         for key, seconds in other.seconds.items():
             self.seconds[key] += seconds
         self.examples += other.examples
+        self.has_one_reader |= other.has_one_reader
         self.choices |= other.choices
 
 

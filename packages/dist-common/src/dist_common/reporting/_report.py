@@ -15,6 +15,10 @@ from ._meter import Activity, Tally
 # Below these, a share of the time says nothing about a long run.
 _HINT_SHARE = 0.3
 _HINT_SECONDS = 0.5
+_ONE_READER = (
+    " One process reads for all. To share the reading, give each process its own files, as in "
+    "dist.per_process(files.shard(runtime.world_size, runtime.rank))."
+)
 _CALLS: dict[Mode, str] = {"train": "fit", "test": "evaluate", "predict": "predict"}
 
 
@@ -89,7 +93,7 @@ class Report:
             peak_host_bytes=_peak_host_bytes(),
             peak_device_bytes=tuple(d.peak_bytes for d in devices if d.peak_bytes is not None),
             choices={_CALLS[mode]: choice for mode, choice in tally.choices.items()},
-            hints=_hints(seconds, topology.group.size),
+            hints=_hints(seconds, tally.has_one_reader),
         )
 
     def to_json(self) -> str:
@@ -122,7 +126,7 @@ class Report:
         return f"<table>{rows}</table>"
 
 
-def _hints(seconds: Seconds, world_size: int) -> tuple[str, ...]:
+def _hints(seconds: Seconds, has_one_reader: bool) -> tuple[str, ...]:
     recurring = seconds.total - seconds.compiling - seconds.tuning
 
     def share_if_large(part: float) -> float:
@@ -133,8 +137,8 @@ def _hints(seconds: Seconds, world_size: int) -> tuple[str, ...]:
         hints.append(
             f"Input is the limit: the devices waited for it {share:.0%} of the time. Cache the "
             "preprocessing, or read in parallel (tf.data's prefetch, PyDataset's workers)."
-            + " With dist.per_process, every rank reads a part."
-            * (world_size > 1)
+            + _ONE_READER
+            * has_one_reader
         )
     if share := share_if_large(seconds.other):
         hints.append(

@@ -143,6 +143,7 @@ class RuntimeManager:
             shard=request.shard or placement.shard,
             checkpoint_dir=request.checkpoint_dir or outer.plan.checkpoint_dir,
             profile_dir=request.profile_dir or outer.plan.profile_dir,
+            memory_limit=request.memory_limit or outer.plan.memory_limit,
         )
         if request.checkpoint_every == Request.checkpoint_every:
             inherited = dataclasses.replace(inherited, checkpoint_every=outer.plan.checkpoint_every)

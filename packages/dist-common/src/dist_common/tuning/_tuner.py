@@ -19,10 +19,11 @@ import keras
 from .. import verdicts
 from ..arrays import is_dense, map_arrays, row_count, signature, size_in_bytes
 from ..contract import Block, Executor, Mode, Model, Recipe, Tree, TunableExecutor, is_out_of_memory
-from ..data import BlockFeed, spare_bytes
+from ..data import Feed, spare_bytes
 from ..detection import machine_key
 from ..execution import ExecutionContext
 from ..log import logger
+from ..memory import Planner
 from ..model import state_bytes, variables_of
 from ..reporting import meter
 from ..verdicts import Verdict
@@ -70,7 +71,9 @@ class Tuner:
         executor: TunableExecutor,
         context: ExecutionContext,
         allows: Callable[[Recipe], bool],
+        planner: Planner,
     ) -> None:
+        self._planner = planner
         self._model = model
         self._mode = mode
         self._executor = executor
@@ -91,19 +94,25 @@ class Tuner:
             self._recipes[key] = self._executor.other_recipes(batch)
         return list(filter(self._allows, [self._executor.stock_recipe(), *self._recipes[key]]))
 
-    def choose(self, feed: BlockFeed, sample: Tree, watched: bool, pinned: Recipe | None) -> Choice:
+    def choose(self, feed: Feed, sample: Tree, watched: bool, pinned: Recipe | None) -> Choice:
         self._asked_at, self._compiling = time.perf_counter(), 0.0
-        stock = self._executor.stock_recipe()
-        allowed = self._allowed(sample)
+        room = self._planner.room_for(sample)
+        stock = dataclasses.replace(self._executor.stock_recipe(), way=room.way)
+        allowed = [dataclasses.replace(recipe, way=room.way) for recipe in self._allowed(sample)]
         self._steps_asked += feed.expected_steps
         tunes = self._context.plan.tune and self._steps_asked >= _MIN_STEPS
-        has_room = not tunes or len(allowed) == 1 or self._has_room(sample)
+        if room.is_tight:
+            # On an accelerator, a trial may need more than its compiler says.
+            may_try = tunes and spare_bytes(self._context.topology) is None
+            others = [r for r in allowed if may_try and not r.fused and r != stock]
+            allowed = [stock, *(r for r in others if self._planner.allows(sample, r))]
+        has_room = not tunes or len(allowed) == 1 or self._has_room(sample, stock)
         capacity = 1
         if any(recipe.fused for recipe in allowed) and row_count(sample) and is_dense(sample):
             if feed.epochs.steps_per_execution > 1:
                 capacity = min(feed.epochs.steps_per_execution, feed.steps_per_pass)
             elif tunes and not watched and feed.steps_per_pass >= _MIN_STEPS_PER_PASS:
-                capacity = self._capacity(feed, sample, has_room)
+                capacity = self._capacity(feed, sample, has_room, room.spare)
         candidates = [r for r in allowed if capacity > 1 or not r.fused] or [stock]
         recipe = pinned if pinned in candidates else candidates[0]
         if tunes and has_room and len(candidates) > 1 and recipe is not pinned:
@@ -113,7 +122,7 @@ class Tuner:
         switched = not recipe.fused and recipe.xla != stock.xla
         return Choice(recipe, capacity, signature(sample) if switched else None)
 
-    def _has_room(self, sample: Tree) -> bool:
+    def _has_room(self, sample: Tree, stock: Recipe) -> bool:
         """Whether stock's own step leaves half of each accelerator free. It is run to find out."""
         topology, executor = self._context.topology, self._executor
         if spare_bytes(topology) is None:
@@ -122,26 +131,25 @@ class Tuner:
             if not self._can_rehearse(sample):
                 return False
             with executor.rehearsal(sample):
-                executor.fetch(executor.run_batch(sample, executor.stock_recipe()))
+                executor.fetch(executor.run_batch(sample, stock))
             self._measured.add(shapes)
         stats = topology.device_stats()
         return not self._on_any_rank(any(2 * (d.peak_bytes or 0) > d.limit_bytes for d in stats))
 
-    def _capacity(self, feed: BlockFeed, sample: Tree, has_room: bool) -> int:
+    def _capacity(self, feed: Feed, sample: Tree, has_room: bool, left: float) -> int:
         """A block holds its batches, unless they are on the device, and all their predictions."""
-        size = 0 if has_room and feed.move_to_device() else size_in_bytes(sample)
+        size = 0 if has_room and feed.move_to_device(left) else size_in_bytes(sample)
         if self._mode == "predict":
             size += self._executor.result_bytes(sample)
         most, topology = _MAX_BLOCK_BYTES[self._context.device_type], self._context.topology
-        if (spare := spare_bytes(topology)) is not None:
+        spare = spare_bytes(topology)
+        if (left := left if spare is None else min(left, spare)) < math.inf:
             # A power of two, so that the verdict's key does not follow each change in memory.
-            share = topology.group.reduce(max(1, spare // _BLOCKS_IN_FLIGHT), min, "tuning")
+            share = topology.group.reduce(max(1, int(left) // _BLOCKS_IN_FLIGHT), min, "tuning")
             most = min(most, 1 << share.bit_length() - 1)
         return min(most // max(1, size), _MAX_BLOCK_STEPS)
 
-    def _best(
-        self, feed: BlockFeed, sample: Tree, candidates: list[Recipe], capacity: int
-    ) -> Recipe:
+    def _best(self, feed: Feed, sample: Tree, candidates: list[Recipe], capacity: int) -> Recipe:
         """More work buys a longer search, so an unfinished one is repeated as the work grows."""
         workload = (signature(sample), tuple(candidates), capacity, feed.resident)
         recipe, until = self._chosen.get(workload, (candidates[0], 0))
@@ -167,7 +175,7 @@ class Tuner:
         return (self._steps_asked.bit_length() - 1) // 2
 
     def _verdict(
-        self, feed: BlockFeed, sample: Tree, candidates: list[Recipe], capacity: int
+        self, feed: Feed, sample: Tree, candidates: list[Recipe], capacity: int
     ) -> Verdict:
         context, group = self._context, self._context.topology.group
         program = self._executor.fingerprint(sample), candidates, capacity, feed.resident
@@ -205,7 +213,7 @@ class Tuner:
 
     def _search_among_equals(
         self,
-        feed: BlockFeed,
+        feed: Feed,
         sample: Tree,
         candidates: list[Recipe],
         capacity: int,

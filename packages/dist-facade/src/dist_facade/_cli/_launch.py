@@ -32,6 +32,7 @@ Examples:
 @_options.precision_option
 @click.option("--no-tune", is_flag=True, help="Run every step as stock Keras does.")
 @_options.shard_option
+@_options.memory_option
 @click.option("--checkpoint-dir", metavar="FOLDER", help="Save and resume here; also s3://, gs://.")
 @click.option("--checkpoint-every", type=float, help="The least seconds between two saves.")
 @click.option("--profile-dir", metavar="FOLDER", help="Write a trace of a few steps here.")

@@ -18,6 +18,7 @@ device_option = click.option("--device", metavar="TYPE", help="auto, cpu, gpu or
 devices_option = click.option("--devices", "num_devices", type=int, help="Devices per process.")
 precision_option = click.option("--precision", metavar="POLICY", help="auto, or a dtype policy.")
 shard_option = click.option("--shard", is_flag=True, help="Spread weights over the devices (JAX).")
+memory_option = click.option("--memory-limit", metavar="SIZE", help="Per device, such as 16GB.")
 
 
 def script_arguments(command: Callable[..., None]) -> Callable[..., None]:

@@ -17,12 +17,14 @@ from dist_common.ranks import (
     check_not_started,
     meet,
     own_gpus,
+    transport,
 )
 from jax.sharding import NamedSharding, PartitionSpec
 
 from .. import keras_api
 from .._transfers import is_readable, put, to_host
 from ._adopt import adopt
+from ._transport import all_to_all
 
 
 def join(cluster: Cluster, request: Request, hardware: Hardware) -> ProcessGroup:
@@ -85,6 +87,8 @@ def connect_processes(distribution: Any, group: ProcessGroup) -> None:
     group.barrier("the opening of a scope")
     with _output_as_errors():  # Gloo announces each connection, in the midst of the script's data.
         total(ones).block_until_ready()
+        if not group.all_to_all:
+            transport.connect(group, all_to_all(mesh))
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 import jax
+from dist_common.contract import Need
 from dist_common.detection import machine_key
 from dist_common.verdicts import MAX_PROGRAM_BYTES, program_folder
 from jax.experimental.compilation_cache import compilation_cache
@@ -32,6 +33,15 @@ def digest(traced: Any) -> str:
     """Of a program with its constants. Calls back into Python hold this process's addresses."""
     text = _CALLBACK_SETTINGS.sub(r"\1", traced.lower().as_text())
     return hashlib.sha256(_RESULT_NAMES.sub("", text).encode()).hexdigest()
+
+
+def need_of(traced: Any, work: float) -> Need | None:
+    """None where the compiler does not tell."""
+    if (found := traced.lower().compile().memory_analysis()) is None:
+        return None
+    results = max(0, found.output_size_in_bytes - found.alias_size_in_bytes)
+    fixed = found.argument_size_in_bytes + results
+    return Need(fixed + found.temp_size_in_bytes, fixed, work)
 
 
 class _Compilations:

@@ -15,43 +15,52 @@ import jax.numpy as jnp
 from dist_common.arrays import first_array, signature
 from dist_common.contract import (
     Block,
+    FrugalExecutor,
     LocalBatch,
     Mode,
     Model,
+    Need,
     Recipe,
     Topology,
     Tree,
-    TunableExecutor,
 )
 from dist_common.keras_api import build_for, unbuilt_parts
+from dist_common.memory.stages import CannotSplitError
 from dist_common.proof.randomness import PythonDraws
 
-from .. import keras_api, rewrites
+from .. import keras_api, memory, rewrites
 from .._transfers import parked, to_host
 from ..keras_api import State
-from ..sharding import DataSharding, split_like
-from . import _lanes, _recipes
-from ._compiler import compilations, digest
+from ..sharding import DataSharding, Spreading, split_like
+from . import _compiler, _lanes, _recipes
 from ._loops import Step, over_block
 
 # With 32 programs queued on several CPU devices, XLA's threads wait for each other for good.
 _MAX_QUEUED = 8
 # With a block in reserve, no lane waits for the others or for the host.
 _BLOCKS_IN_LANES = 2
+# Nothing tells how cuDNN's attention and LSTM treat their rows, so they cannot be cut.
+_PORTABLE_KERNELS = "portable kernels"
 
 
 @final
-class JaxExecutor(TunableExecutor):
+class JaxExecutor(FrugalExecutor):
+    knows_need = True
     dispatch_seconds = 1e-4
 
     def __init__(
-        self, model: Model, mode: Mode, topology: Topology, sharding: DataSharding
+        self,
+        model: Model,
+        mode: Mode,
+        topology: Topology,
+        sharding: DataSharding,
+        spreading: Spreading,
     ) -> None:
         super().__init__(model, mode, topology)
-        self._sharding = sharding
+        self._sharding, self._spreading = sharding, spreading
         self._variables: list[list[Any]] = []
         self._steps: dict[tuple[str, ...], Step] = {}
-        self._programs: dict[Recipe, Any] = {}
+        self._programs: dict[tuple[Recipe, int], Any] = {}
         self._draws: dict[object, PythonDraws] = collections.defaultdict(PythonDraws)
         self._has_run = False
         self._lanes: dict[Recipe, _lanes.Lanes] = {}
@@ -63,7 +72,7 @@ class JaxExecutor(TunableExecutor):
 
     @property
     def compilations(self) -> int:  # type: ignore[override]
-        return compilations.count
+        return _compiler.compilations.count
 
     def is_busy(self) -> bool:
         if self._in_lanes:
@@ -97,25 +106,23 @@ class JaxExecutor(TunableExecutor):
         )
 
     def _program(self, recipe: Recipe) -> Any:
-        if recipe not in self._programs:
+        if (key := (recipe, self._spreading.version)) not in self._programs:
             step, shardings = self._shared_step(recipe), None
             loop = functools.partial(over_block, step, self._mode == "predict")
             run: Callable[..., Any] = loop if recipe.fused else step
             if self._sharding.replicated is not None:
-                layouts = tuple(
-                    [keras_api.sharding_of(v) for v in part] for part in self._variables
-                )
+                layouts = self._spreading.shardings(self._variables, recipe.way.spread)
                 # One process reads predictions part by part, so no device has to hold them all.
                 if in_parts := self._mode == "predict" and self._topology.group.size == 1:
                     run = functools.partial(self._in_parts, run, int(recipe.fused))
                 shardings = None if in_parts else self._sharding.replicated, layouts
-            self._programs[recipe] = jax.jit(
+            self._programs[key] = jax.jit(
                 run,
                 donate_argnums=0,
                 out_shardings=shardings,
                 compiler_options=_recipes.compiler_options(recipe),
             )
-        return self._programs[recipe]
+        return self._programs[key]
 
     def _in_parts(self, run: Callable[..., Any], row_axis: int, *arguments: Any) -> Any:
         results, state = run(*arguments)
@@ -123,11 +130,16 @@ class JaxExecutor(TunableExecutor):
 
     def _shared_step(self, recipe: Recipe) -> Step:
         """A jit of its own, so that the programs share one trace of the model."""
-        names = _recipes.rewrites_of(recipe)
+        names, way = _recipes.rewrites_of(recipe), recipe.way
+        if way.rows and self._topology.placement.device_type != "cpu":
+            names = (*names, _PORTABLE_KERNELS)
         if names not in self._steps:
             traced = jax.jit(functools.partial(self._traced_step, names))
             self._steps[names] = lambda s, batch: traced(s, self._sharding.split(batch))
-        return self._steps[names]
+        if not (way.rows or way.recomputes):
+            return self._steps[names]
+        replicas = self._topology.num_replicas
+        return functools.partial(memory.in_pieces, self._steps[names], way, replicas)
 
     def _traced_step(self, names: Sequence[str], state: State, batch: Tree) -> Any:
         draws = self._draws[signature(batch)]
@@ -136,7 +148,8 @@ class JaxExecutor(TunableExecutor):
 
     @contextlib.contextmanager
     def _computing(self, names: Sequence[str]) -> Iterator[None]:
-        kernels = rewrites.kernels_for(self._topology.placement.device_type)
+        device_type = "cpu" if _PORTABLE_KERNELS in names else self._topology.placement.device_type
+        kernels = rewrites.kernels_for(device_type)
         with self._topology.scope(), rewrites.in_force(names), kernels:
             yield
 
@@ -157,7 +170,7 @@ class JaxExecutor(TunableExecutor):
     def fingerprint(self, batch: Tree | LocalBatch) -> str | None:
         if not self.stock_recipe().xla:
             return None
-        return digest(self._traced(batch))
+        return _compiler.digest(self._traced(batch))
 
     def has_outdated_trace(self, batch: Tree) -> bool:
         if not self._has_run:
@@ -171,6 +184,33 @@ class JaxExecutor(TunableExecutor):
 
     def _traced(self, batch: Tree | LocalBatch) -> Any:
         return self._program(self.stock_recipe()).trace(self._state(), self._send(batch))
+
+    def most_bytes(self, batch: Tree | LocalBatch) -> int | None:
+        return (
+            memory.most_bytes(self._traced(batch).jaxpr.jaxpr) if self.stock_recipe().xla else None
+        )
+
+    def need(self, batch: Tree | LocalBatch, recipe: Recipe) -> Need | None:
+        state: Any = self._state()
+        if self._sharding.replicated:
+            shardings = self._spreading.shardings(self._variables, recipe.way.spread)
+            state = jax.tree.map(_placed, state, shardings)
+        try:
+            traced = self._program(recipe).trace(state, self._send(batch))
+        except CannotSplitError:
+            return None
+        return _compiler.need_of(traced, memory.work_of(traced.jaxpr.jaxpr))
+
+    def spreads(self) -> Sequence[int]:
+        return self._spreading.levels()
+
+    def spread(self, level: int) -> None:
+        if level:
+            self.sync()
+            self._spreading.spread(level)
+
+    def making_spread_slots(self) -> contextlib.AbstractContextManager[None]:
+        return self._spreading.making_slots()
 
     def result_bytes(self, batch: Tree) -> int:
         results = jax.tree.leaves(self._traced(batch).out_info[0])
@@ -232,7 +272,7 @@ class JaxExecutor(TunableExecutor):
 
     def _send(self, tree: Tree, row_axis: int = 0) -> Tree:
         if isinstance(tree, LocalBatch):
-            return self._sharding.send_part(keras_api.keep_64_bits(tree.batch))
+            return self._sharding.send_part(keras_api.keep_64_bits(tree.batch), row_axis)
         return self._sharding.send(keras_api.keep_64_bits(tree), row_axis)
 
     def _state(self) -> State:
@@ -281,6 +321,13 @@ def _copy(state: State) -> State:
     """As one program, where each shape would compile its own."""
     copied: State = jax.tree.map(jnp.copy, state)
     return copied
+
+
+def _placed(array: Any, sharding: Any) -> Any:
+    """An array that is there already stays, so that the step is not compiled a second time."""
+    if sharding is None or array.sharding == sharding:
+        return array
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
 
 
 def _park(state: State) -> State:

@@ -25,9 +25,9 @@ class DataSharding:
             return jax.device_put(tree)
         return jax.tree.map(lambda array: put(array, self.replicated), tree)
 
-    def send_part(self, batch: Tree) -> Tree:
+    def send_part(self, batch: Tree, row_axis: int) -> Tree:
         """The global batch of which this process has only its own rows."""
-        rows = self._by_rows(0)
+        rows = self._by_rows(row_axis)
         return jax.tree.map(
             lambda a: jax.make_array_from_process_local_data(rows, np.asarray(a)), batch
         )

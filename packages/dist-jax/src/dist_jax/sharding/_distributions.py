@@ -1,5 +1,6 @@
 """How variables are laid out over the devices."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any, final
 
@@ -13,8 +14,19 @@ class OwnDistribution(DataParallel):
     def __init__(self, devices: Sequence[Any], shard: bool) -> None:
         super().__init__(devices=list(devices), auto_shard_dataset=False)
         self._shard = shard
+        #: By their ids, the variables that are sharded because they did not fit.
+        self.spread: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.moves = 0
+        #: While it is, steps are planned as if `shard` had not been asked for.
+        self.is_pretending = False
+
+    def is_sharded(self, variable: Any) -> bool:
+        return (self._shard and not self.is_pretending) or id(variable) in self.spread
 
     def get_variable_layout(self, variable: Any) -> Any:
+        return self.layout_of(variable, self.is_sharded(variable))
+
+    def layout_of(self, variable: Any, is_sharded: bool) -> Any:
         # The rule goes by shape alone, so an optimizer's slots line up with their weight.
         chosen = axis_to_shard(variable.shape, self.device_mesh.devices.size)
         is_metric = variable.synchronization == "on_read"
@@ -23,7 +35,7 @@ class OwnDistribution(DataParallel):
         axes = [None] * len(variable.shape)
         # Quantized weights are bytes; wider integers are seeds and counters.
         is_weight = "float" in variable.dtype or variable.dtype.endswith("int8")
-        if self._shard and chosen is not None and not stays_whole and is_weight:
+        if is_sharded and chosen is not None and not stays_whole and is_weight:
             axes[chosen] = self.batch_dim_name
         return TensorLayout(axes, self.device_mesh)
 

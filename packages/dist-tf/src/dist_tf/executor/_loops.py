@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 from dist_common.arrays import arrays_in, map_arrays
-from dist_common.contract import Mode, Tree
+from dist_common.contract import Mode, Tree, own_rows
 
 
 def batch_at(index: Any, data: Tree, rows: Any) -> Tree:
@@ -21,7 +21,7 @@ def over_block(step: Any, mode: Mode, xla: bool, block: Any) -> Any:
 
     def loop(data: Tree, rows: Any, count: Any) -> Tree:
         def advance(index: Any, carried: list[Any]) -> Any:
-            results = arrays_in(step(batch_at(index, data, rows)))
+            results = arrays_in(step(own_rows(batch_at(index, data, rows))))
             if mode == "predict":
                 results = [s.write(index, new) for s, new in zip(carried, results, strict=True)]
             return index + 1, results

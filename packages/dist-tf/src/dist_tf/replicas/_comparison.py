@@ -37,7 +37,7 @@ def compare(
         if variable.dtype.is_floating and np.abs(variable.numpy()).max(initial=0) < _NEAR_ZERO
     ]
     tolerance = max(OUTPUT_TOLERANCE, _ROUNDING_FACTOR * rounding)
-    with _restored([*written, *dormant]), _in_full_precision():
+    with restored([*written, *dormant]), _in_full_precision():
         rng = np.random.default_rng(0)
         for variable in dormant:
             variable.assign(tf.cast(rng.uniform(0.05, 0.1, variable.shape), variable.dtype))
@@ -61,7 +61,7 @@ def _record(step: Stock, batch: Tree, rows: int, layers: Sequence[Any]) -> "_Rec
 
 
 @contextlib.contextmanager
-def _restored(variables: Sequence[Any]) -> Iterator[Callable[[], None]]:
+def restored(variables: Sequence[Any]) -> Iterator[Callable[[], None]]:
     saved = [(variable, variable.numpy()) for variable in variables]
 
     def restore() -> None:
@@ -141,7 +141,7 @@ class _Recorder(OneDevice):
         self._moments = []
         weights = [keras_api.tf_variable(w) for w in getattr(layer, "trainable_weights", ())]
         # Spectral normalization changes its kernel in every call.
-        with _restored(keras_api.normalized_variables(layer)) as restore:
+        with restored(keras_api.normalized_variables(layer)) as restore:
             with constant_draws(draws.append):
                 whole = self._run(call, arguments, weights, [(0, rows)], restore)
             with constant_draws(lambda shape: None):

@@ -1,14 +1,18 @@
 """Copies one traced step to every replica, each with its own variables and real exchanges."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Sequence
 from typing import Any, final
 
 import tensorflow as tf
 from dist_common.contract import Tree
+from dist_common.memory.graph import Node
 
 from .. import keras_api
 from ..tracing import graphs
 from . import _sums
+from ._copier import Copier, Setting
+from ._program import Program
 from ._splitter import Splitter
 
 _READING_THE_BATCH = ("Shape", "Slice")
@@ -18,23 +22,22 @@ _READING_THE_BATCH = ("Shape", "Slice")
 class Copies:
     """Of a function of a batch and the replica's number."""
 
-    def __init__(self, function: Any, splitter: Splitter, strategy: Any, processes: int) -> None:
+    def __init__(
+        self, function: Any, splitter: Splitter, program: Program, topology: Any, pieces: int
+    ) -> None:
         self.function = function
         self._graph = graph = function.graph
-        self._strategy = strategy
-        self._processes = processes
-        self._on_tpu = isinstance(strategy, tf.distribute.TPUStrategy)
-        self._exchanges = splitter.rows.exchanges
-        self._stand_ins = splitter.rows.known_shapes()
+        self._program, self._pieces, self._parts = program, pieces, splitter.rows.replicas
+        self._strategy, self._processes = topology.strategy, topology.group.size
+        self._on_tpu = isinstance(self._strategy, tf.distribute.TPUStrategy)
+        self._is_alone = topology.num_replicas == 1 and not self._on_tpu
         self._arguments = graph.inputs[: len(graph.inputs) - len(graph.captures)]
-        self._operations = self._leading_to(
-            [*(t.op for t in graph.outputs), *graph.control_outputs]
-        )
+        self._operations = program.operations
         # Done where the batch is, so that a device is sent only what it needs.
         batch = {tensor.name for tensor in self._arguments[:-1]}
         readers = (op for op in self._operations if op.type in _READING_THE_BATCH)
         readers = (op for op in readers if op.inputs[0].name in batch)
-        self._readers = [op for op in readers if self._is_of_arguments(op)]
+        self._readers = [op for op in readers if pieces == 1 and self._is_of_arguments(op)]
 
         everything, effects = graph.get_operations(), graphs.Effects(function)
         split = {op for span in splitter.regions for op in everything[span.start : span.stop]}
@@ -66,65 +69,64 @@ class Copies:
         is_ours = getattr(container, "distribute_strategy", None) is self._strategy
         return container if is_ours else None
 
-    def _leading_to(self, ends: Iterable[Any]) -> list[Any]:
-        """Each after its sources, and otherwise in the order of their making."""
-        sources: dict[Any, list[Any]] = {}
-        waiting = list(ends)
-        while waiting:
-            if (op := waiting.pop()) not in sources:
-                sources[op] = [self._stand_ins.get(t.name, t).op for t in op.inputs]
-                sources[op] += op.control_inputs
-                waiting += sources[op]
-        # Differentiating a loop gives it inputs that were made after it.
-        ordered: dict[Any, None] = {}
-        waiting = [op for op in reversed(self._graph.get_operations()) if op in sources]
-        while waiting:
-            if missing := [op for op in sources[waiting[-1]] if op not in ordered]:
-                waiting += missing
-            else:
-                ordered[waiting.pop()] = None
-        return list(ordered)
-
     def _is_of_arguments(self, op: Any) -> bool:
         """Whether it needs no variable, no exchange and no other reading of the batch's values."""
         arguments, waiting = {t.op for t in self._arguments}, [t.op for t in op.inputs]
         simple = ("AddV2", "Const", "FloorDiv", "Mul", "Pack", "Shape", "StridedSlice", "Sub")
         while waiting:
             if (source := waiting.pop()) not in arguments:
-                if source.type not in simple or source.outputs[0].name in self._stand_ins:
+                if source.type not in simple:
                     return False
                 waiting += [tensor.op for tensor in source.inputs]
         return not op.control_inputs
 
-    def run(self, batch: Tree, xla: bool) -> Tree:
+    def run(self, batch: Tree, xla: bool, exchanges: bool = True) -> Tree:
         """Inside a trace. Gives the first replica's results, which all share."""
         keras_api.add_inner_functions(self._graph)
         given = keras_api.flat_tensors(batch)
         made_once: dict[Any, Any] = {}
-        prelude = self._leading_to(self._readers)
+        prelude = [Node(op, []) for op in self._program.leading_to(self._readers)]
+        total = functools.partial(
+            _sums.over_replicas, on_tpu=self._on_tpu, in_one=self._processes > 1
+        )
 
-        def read(context: Any) -> Any:
-            replica = tf.constant(context.replica_id_in_sync_group)
+        def copy(nodes: Sequence[Node], replica: Any, ready: dict[str, Any], xla: bool) -> Any:
+            def copy_one(op: Any, inputs: list[Any], after: list[Any]) -> tuple[Any, Sequence[Any]]:
+                made = made_once.get(op) or keras_api.copy_operation(op, inputs, after)
+                if op in self._once:
+                    made_once[op] = made
+                    if exchanges and (self._processes > 1 or self._on_tpu):
+                        return made, [self._chiefs(output, replica) for output in made.outputs]
+                return made, made.outputs
+
             values = {a.name: g for a, g in zip(self._arguments, [*given, replica], strict=True)}
-            self._copy(prelude, values, {})
+            over_replicas = None if self._is_alone else total if exchanges else list
+            setting = self._arguments[-1].name, self._parts, self._pieces, xla, over_replicas
+            Copier(self._program, Setting(*setting, copy_one)).copy(nodes, values := values | ready)
+            return values
+
+        def read(number: int) -> Any:
+            values = copy(prelude, replica := tf.constant(number), {}, xla=False)
             return replica, {op.outputs[0].name: values[op.outputs[0].name] for op in self._readers}
 
         def replica_step(replica: Any, ready: dict[str, Any]) -> list[Any]:
-            values = {a.name: g for a, g in zip(self._arguments, [*given, replica], strict=True)}
-            values |= ready | {
-                inner.name: self._own(outer) for outer, inner in self._graph.captures
-            }
-            with tf.xla.experimental.jit_scope(xla) if xla else tf.name_scope("step"):
-                self._copy(self._operations, values, made_once)
+            handles = {inner.name: self._own(outer) for outer, inner in self._graph.captures}
+            values = copy(self._program.nodes, replica, ready | handles, xla)
             return [values[output.name] for output in self._graph.outputs]
 
-        inputs = self._strategy.experimental_distribute_values_from_function(read)
+        if self._is_alone:
+            return keras_api.packed_like(self._graph.structured_outputs, replica_step(*read(0)))
+        inputs = self._strategy.experimental_distribute_values_from_function(
+            lambda context: read(context.replica_id_in_sync_group)
+        )
         results = self._strategy.run(tf.autograph.experimental.do_not_convert(replica_step), inputs)
         firsts = [self._strategy.experimental_local_results(result)[0] for result in results]
         return keras_api.packed_like(self._graph.structured_outputs, firsts)
 
     def _own(self, captured: Any) -> Any:
         """This replica's handle of a variable. One that is not mirrored is copied if it changes."""
+        if self._is_alone:
+            return captured
         if (mirrored := self._mirrored(captured)) is not None:
             return (
                 mirrored.handle if self._on_tpu else keras_api.components(mirrored)[_index()].handle
@@ -136,7 +138,9 @@ class Copies:
 
     def refresh_shadows(self) -> None:
         """Inside a trace, ahead of `run`."""
-        devices = () if self._on_tpu else self._strategy.extended.worker_devices[1:]
+        devices = (
+            () if self._on_tpu or self._is_alone else self._strategy.extended.worker_devices[1:]
+        )
         for handle, variable in self._written.items():
             for index, device in enumerate(
                 devices if self._mirrored(variable.handle) is None else ()
@@ -146,31 +150,10 @@ class Copies:
                         self._shadows[key] = tf.Variable(variable.numpy(), shape=variable.shape)
                 self._shadows[key].assign(variable)
 
-    def _copy(
-        self, operations: list[Any], values: dict[str, Any], made_once: dict[Any, Any]
-    ) -> None:
-        copies: dict[Any, Any] = {}
-        for op in operations:
-            if op.outputs and op.outputs[0].name in values:
-                continue
-            inputs = [values[self._stand_ins.get(t.name, t).name] for t in op.inputs]
-            if op.name in self._exchanges:
-                outputs = _sums.over_replicas(inputs, self._on_tpu, in_one=self._processes > 1)
-            else:
-                after = [copies[other] for other in op.control_inputs if other in copies]
-                copies[op] = made_once.get(op) or keras_api.copy_operation(op, inputs, after)
-                outputs = copies[op].outputs
-                if op in self._once:
-                    made_once[op] = copies[op]
-                    if self._processes > 1 or self._on_tpu:
-                        outputs = [self._chiefs(output, values) for output in outputs]
-            values.update((old.name, new) for old, new in zip(op.outputs, outputs, strict=True))
-
-    def _chiefs(self, value: Any, values: dict[str, Any]) -> Any:
+    def _chiefs(self, value: Any, replica: Any) -> Any:
         if not (value.dtype.is_numeric or value.dtype.is_bool):
             return value
-        is_first = tf.equal(values[self._arguments[-1].name], 0)
-        own = tf.where(is_first, value, tf.zeros_like(value))
+        own = tf.where(tf.equal(replica, 0), value, tf.zeros_like(value))
         return _sums.over_replicas([own], self._on_tpu)[0]
 
 

@@ -14,12 +14,21 @@ from ._sums import summable
 
 @final
 class Rows:
-    def __init__(self, replica: Any, replicas: int, shortcuts: bool, on_tpu: bool) -> None:
+    def __init__(
+        self, replica: Any, replicas: int, shortcuts: bool, on_tpu: bool, has_pieces: bool
+    ) -> None:
+        """A piece of a device's rows counts as a replica here."""
+        self._has_pieces = has_pieces
+        #: Whether all parts are made as large as the largest, so that every shape is known.
+        self.is_sketch = False
         self.replica = replica
         self.replicas = replicas
         self.graph = replica.graph
         #: The names of the operations that stand for sums.
         self.exchanges: set[str] = set()
+        #: Those of them that join rows, and those that are the gradient of another.
+        self.joins: set[str] = set()
+        self.gradients: set[str] = set()
         #: The names of the joined tensors that were passed over in favour of their parts.
         self.bypassed: set[str] = set()
         #: How often a gradient has gone through a sum.
@@ -35,8 +44,8 @@ class Rows:
 
     def span(self, total: Any) -> tuple[Any, Any]:
         """This replica's first row and its row count. Replicas differ by one row at most."""
-        if isinstance(total, int) and not total % self.replicas:
-            return self.replica * (total // self.replicas), total // self.replicas
+        if isinstance(total, int) and (self.is_sketch or not total % self.replicas):
+            return self.replica * (total // self.replicas), -(-total // self.replicas)
         start = total * self.replica // self.replicas
         return start, total * (self.replica + 1) // self.replicas - start
 
@@ -55,17 +64,26 @@ class Rows:
 
     def join(self, part: Any, total: Any, start: Any = None) -> Any:
         start = self.span(total)[0] if start is None else start
-        shape = tf.concat([[total], tf.shape(part)[1:]], 0)
+        shape = tf.concat([[total], self._row_shape(part)], 0)
         wide = tf.cast(part, summable(part.dtype))
         if self._on_tpu:  # Its one program takes no padding that depends on the core.
             spread = tf.scatter_nd((start + tf.range(length(part)))[:, None], wide, shape)
         else:
             others = [[0, 0]] * (part.shape.rank - 1)
             spread = tf.pad(wide, [[start, total - start - length(part)], *others])
-        whole = tf.cast(self.sum(spread)[0], part.dtype)
+        whole = tf.cast(
+            self.sum(spread, noted_in=None if self._on_tpu else self.joins)[0], part.dtype
+        )
         whole.set_shape([total if isinstance(total, int) else None, *part.shape[1:]])
         self._joined[whole.name] = part, shape
         return whole
+
+    def _row_shape(self, part: Any) -> Any:
+        if part.shape[1:].is_fully_defined():
+            return tf.constant(part.shape[1:].as_list(), tf.int32)
+        own = tf.shape(part)[1:]
+        # What is computed once for all pieces cannot look into one of them.
+        return self.sum(own)[0] // self.replicas if self._has_pieces else own
 
     def known_shapes(self) -> dict[str, Any]:
         """For each reading of a joined tensor's shape, a stand-in that needs no exchange."""
@@ -77,17 +95,19 @@ class Rows:
             and op.outputs[0].dtype == tf.int32
         }
 
-    def sum(self, *values: Any) -> list[Any]:
+    def sum(self, *values: Any, noted_in: set[str] | None = None) -> list[Any]:
         """Over all replicas, differentiably."""
 
         def backward(*gradients: Any) -> list[Any]:
             self.crossings += 1
-            return self.sum(*map(tf.convert_to_tensor, gradients))
+            return self.sum(*map(tf.convert_to_tensor, gradients), noted_in=self.gradients)
 
         @tf.custom_gradient  # type: ignore[untyped-decorator]
         def marked(*parts: Any) -> Any:
             totals = tf.identity_n(list(parts))
             self.exchanges.add(totals[0].op.name)
+            if noted_in is not None:
+                noted_in.add(totals[0].op.name)
             return totals, backward
 
         return list(marked(*values))

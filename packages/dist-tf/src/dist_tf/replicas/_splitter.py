@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import math
 from collections.abc import Collection, Iterator
 from typing import Any, final
 
@@ -18,8 +17,6 @@ from ._rows import Rows, length
 
 # A large odd step keeps a replica's seeds clear of those of layers seeded 1, 2, 3...
 _SEED_STRIDE = 2_654_435_761
-# From this many numbers per row on, exchanging each row's loss beats exchanging the output.
-_WIDE = 1024
 _ROW_MIXING_LOSSES = ("circle", "dice", "tversky")
 
 
@@ -113,10 +110,10 @@ class Splitter(OneDevice):
             return stock(metric, y_true, y_pred, sample_weight)
 
     def _is_worth_splitting(self, function: Any, options: Any, y_true: Any, y_pred: Any) -> bool:
-        """Keras's own functions of each row spare the joining of logits over a vocabulary."""
+        """With Keras's own functions of each row, no gradient waits for the outputs' joining."""
         return (
             self.rows.has_part(y_pred)
-            and math.prod(n or _WIDE for n in y_pred.shape[1:]) >= _WIDE
+            and y_pred.shape.rank > 1
             and keras_api.is_built_in_function(function)
             and function.__name__ not in _ROW_MIXING_LOSSES
             and options.get("axis", -1) == -1

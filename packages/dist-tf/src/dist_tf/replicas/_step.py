@@ -11,17 +11,20 @@ import keras
 import tensorflow as tf
 from dist_common import verdicts
 from dist_common.arrays import arrays_in, map_arrays, row_count
-from dist_common.contract import Mode, Model, Topology, Tree
+from dist_common.contract import Mode, Model, Topology, Tree, Way
 from dist_common.keras_api import layers_of, overrides
 from dist_common.log import logger
+from dist_common.memory.stages import CannotSplitError
 from dist_common.model import agree_on_values
 from dist_common.proof.layers import is_row_wise, keeps_whole_batch, rounding_of
 from dist_common.proof.randomness import PythonDraws
 
 from .. import keras_api
 from ..tracing import Step, UnsplitStep, graphs
+from ..tracing.footprint import Sizes
 from . import _comparison, _sums
 from ._copies import Copies
+from ._program import Program
 from ._rows import Rows, cut, length
 from ._splitter import Splitter
 from ._survey import NO_ROWS, Survey
@@ -47,6 +50,7 @@ class _Plan:
     #: Whether it is known only how the model itself calls its layers.
     within_model: bool = False
     shortcuts: bool = True
+    is_sketch: bool = False
 
 
 @final
@@ -54,15 +58,18 @@ class ReplicatedStep(Step):
     compiles_whole = False
     traces_once = True
 
-    def __init__(self, model: Model, mode: Mode, topology: Mirrored) -> None:
+    def __init__(self, model: Model, mode: Mode, topology: Mirrored, way: Way, pieces: int) -> None:
+        """Each replica computes its rows in so many `pieces`, one after another."""
         super().__init__(model, mode)
+        self._way, self._pieces = way, pieces
         self._topology = topology
         self._strategy: Any = topology.strategy
         self._group = topology.group
-        self._replicas: int = topology.num_replicas
+        #: The parts that a batch is cut into.
+        self._replicas: int = topology.num_replicas * pieces
         self._on_tpu = isinstance(self._strategy, tf.distribute.TPUStrategy)
-        # A candidate that fails would leave the collectives between processes broken for good.
-        self.offers_xla = not self._on_tpu and self._group.size == 1
+        # XLA would merge a recomputation with the first.
+        self.offers_xla = not self._on_tpu and not way.recomputes
         self._unsplit = UnsplitStep(model, mode)
         self._is_unsplit = False
         self._copies: dict[Hashable, Copies] = {}
@@ -87,16 +94,43 @@ class ReplicatedStep(Step):
                 self._give_up(copies.obstacle)
             self._copies[key] = copies
 
-        def step(batch: Tree) -> Tree:
+        if self._is_unsplit and self._way != Way():
+            raise CannotSplitError("it is computed on one device")
+        xla = xla and self.offers_xla
+
+        def step(batch: Tree, exchanges: bool = True) -> Tree:
             if self._is_unsplit:
                 return self._unsplit.run_eagerly(self._whole(batch, part))
             self._copies[key].refresh_shadows()
-            return self._copies[key].run(batch, xla and not self._on_tpu)
+            return self._copies[key].run(batch, xla, exchanges)
 
-        with keras_api.outside_strategy_scope():
-            function = tf.function(step, autograph=False).get_concrete_function(specs)
+        if xla and self._group.size > 1 and not (self._is_unsplit or self._model.jit_compile):
+            self._try_alone(_traced(lambda batch: step(batch, exchanges=False), specs), batch)
+        function = _traced(lambda batch: step(batch), specs)
         self._programs[function] = function if self._is_unsplit else self._copies[key].function
         return function
+
+    def sketch(self, batch: Tree, specs: Tree, part: bool) -> Any:
+        if self._is_unsplit:
+            return super().sketch(batch, specs, part)
+        copies = self._copies_for(batch, specs, part, is_sketch=True)
+
+        def step(batch: Tree) -> Tree:
+            copies.refresh_shadows()
+            return copies.run(batch, xla=False)
+
+        return _traced(step, specs)
+
+    def _try_alone(self, function: Any, batch: Tree) -> None:
+        """A step that XLA refuses would leave the collectives between processes broken for good."""
+        failure = None
+        with _comparison.restored(graphs.written_variables(function)):
+            try:
+                keras_api.call(function, batch)
+            except tf.errors.OpError as error:
+                failure = _summary(error)
+        if failure := next(filter(None, self._group.gather(failure, "the trial of XLA")), None):
+            raise RuntimeError(f"XLA cannot compile {self._label} ({failure}).")
 
     def program(self, function: Any) -> Any:
         """The same on every rank, unlike the copies."""
@@ -111,16 +145,17 @@ class ReplicatedStep(Step):
             map_arrays(functools.partial(_sums.gathered, self._strategy), batch) if part else batch
         )
 
-    def _copies_for(self, batch: Tree, specs: Tree, part: bool) -> Copies:
+    def _copies_for(self, batch: Tree, specs: Tree, part: bool, is_sketch: bool = False) -> Copies:
         """Traces again, with less split, for as long as the trace shows an obstacle."""
         draws, plan = PythonDraws(), _Plan()
         with self._topology.scope():
             keras_api.build(self._model, self._mode, batch)
-            if self._group.size == 1 and not self._on_tpu:
+            if self._group.size == 1 and self._topology.num_replicas > 1 and not self._on_tpu:
                 _sums.form_group(self._strategy)
         self._topology.place(self._model)
-        if self.variant(batch, part):
+        if (self._replicas > 1 or self._on_tpu) and self.variant(batch, part):
             plan = self._plan(batch, specs, part, draws)
+        plan.is_sketch = is_sketch
         while True:
             function, splitter = self._attempt(specs, part, plan, draws)
             if function is None:
@@ -137,7 +172,11 @@ class ReplicatedStep(Step):
             self._explain(plan, is_split=bool(splitter.regions))
         variables = map(keras_api.with_all_copies, graphs.variables_of(function))
         agree_on_values(list(variables), self._group)
-        return Copies(function, splitter, self._strategy, self._group.size)
+        sizes = Sizes.of(
+            batch, (row_count(batch) or 0) * (self._group.size if part else 1) // self._replicas
+        )
+        program = Program(function.graph, splitter.rows, self._pieces, self._way, sizes)
+        return Copies(function, splitter, program, self._topology, self._pieces)
 
     def _hold(self, assigned: dict[int, Any]) -> bool:
         """Mirrors what a trace has made or found. True if that has outdated the trace."""
@@ -150,7 +189,8 @@ class ReplicatedStep(Step):
         splittable = {layer for layer, obstacle in plan.obstacles.items() if obstacle is None}
 
         def step(batch: Tree, replica: Any) -> Tree:
-            rows = Rows(replica, self._replicas, plan.shortcuts, self._on_tpu)
+            rows = Rows(replica, self._replicas, plan.shortcuts, self._on_tpu, self._pieces > 1)
+            rows.is_sketch = plan.is_sketch
             splitters.append(Splitter(rows, splittable, self._model if plan.within_model else None))
             if part:
                 batch = map_arrays(functools.partial(self._joined, rows), batch)
@@ -176,10 +216,11 @@ class ReplicatedStep(Step):
             return None, splitter
 
     def _joined(self, rows: Rows, array: Any) -> Any:
-        """From this process's part of a batch, of which its devices get equal shares."""
-        devices = len(self._topology.devices)
-        each = length(array) // devices
-        return rows.join(cut(array, rows.replica % devices * each, each), each * self._replicas)
+        """From this process's part of a batch."""
+        own, processes = length(array), self._group.size
+        start, count = rows.span(own * processes)
+        process = rows.replica // (self._replicas // processes)
+        return rows.join(cut(array, start - process * own, count), own * processes)
 
     def _plan(self, batch: Tree, specs: Tree, part: bool, draws: PythonDraws) -> _Plan:
         model = self._model
@@ -272,7 +313,7 @@ class ReplicatedStep(Step):
         return f"{self._model.name}.{self._name}"
 
     def _say(self, log: Callable[..., None], message: str) -> None:
-        if message not in self._said and not self._group.rank:
+        if message not in self._said and not self._group.rank and self._way == Way():
             self._said.add(message)
             log("%s", message)
 

@@ -45,6 +45,10 @@ class Step(ABC):
         function = tf.function(lambda b: self.run_eagerly(b), jit_compile=xla, autograph=False)
         return function.get_concrete_function(specs)
 
+    def sketch(self, batch: Tree, specs: Tree, part: bool) -> Any:
+        """Like `trace`, but only to be measured: every part is as large as the largest."""
+        return self.trace(batch, specs, False, part)
+
     @abstractmethod
     def run_eagerly(self, batch: Tree, part: bool = False) -> Tree: ...
 

@@ -1,5 +1,6 @@
 """What the user's own layers, losses and steps do: one step on made-up weights and input."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,9 +9,11 @@ import keras
 import numpy as np
 
 from ...arrays import arrays_in, is_dense, map_arrays, row_count
-from ...contract import Model, Topology, Tree, TunableExecutor
+from ...contract import Model, Tree, TunableExecutor
+from ...execution import ExecutionContext
 from ...keras_api import spare_seed_generator
 from ...log import logger
+from ...memory import Planner
 from ...model import state_bytes
 from ...proof.layers import rounding_of
 from ...proof.randomness import constant_draws
@@ -26,13 +29,13 @@ _FLOAT32_ROUNDING = 2e-7
 
 def behaviour_of(
     model: Model,
-    topology: Topology,
+    context: ExecutionContext,
     sample: Tree,
     variables: Sequence[Any],
     optimizers: Sequence[Any],
 ) -> Behaviour | None:
     """None where such a step cannot be taken, or would leave a trace."""
-    executor = topology.executor(model, "train")
+    executor = context.topology.executor(model, "train")
     if not isinstance(executor, TunableExecutor) or model.run_eagerly:
         return None
     is_small = (
@@ -54,7 +57,7 @@ def behaviour_of(
             model.reset_metrics()
             for variable, value in before:
                 variable.assign(value)
-            logs = _step(executor, batch)
+            logs = _step(executor, Planner(model, "train", executor, context, is_quiet=True), batch)
         changes = [_change(value, v.numpy()) for v, value in before if _is_float(value)]
     except Exception as error:  # Made-up input may be invalid. Then the code itself has to agree.
         logger.debug("%s cannot take a step on made-up input: %s", model.name, error)
@@ -67,7 +70,7 @@ def behaviour_of(
         return None
     return {
         "batch": repr([(tuple(a.shape), a.dtype.kind) for a in arrays_in(batch)]),
-        "device": topology.placement.device_type,
+        "device": context.device_type,
         "is_coarse": rounding_of(model) > _FLOAT32_ROUNDING,
         "keras": keras.__version__,
         "logs": logs,
@@ -75,11 +78,12 @@ def behaviour_of(
     }
 
 
-def _step(executor: TunableExecutor, batch: Tree) -> list[float] | None:
+def _step(executor: TunableExecutor, planner: Planner, batch: Tree) -> list[float] | None:
     executor.begin(lambda: batch)
     if executor.has_side_effects(batch):
         return None
-    logs = executor.fetch(executor.run_batch(batch, executor.stock_recipe()))
+    recipe = dataclasses.replace(executor.stock_recipe(), way=planner.room_for(batch).way)
+    logs = executor.fetch(executor.run_batch(batch, recipe))
     executor.sync()
     # Their keys may be automatic names.
     return sorted(float(np.mean(np.asarray(value, np.float64))) for value in arrays_in(logs))

@@ -41,11 +41,13 @@ def _of_input(
     for before, after in zip(then, now, strict=True):
         pairs = list(zip(before.get("first", []), after.get("first", []), strict=False))
         repeats = not (before.get("is_random") and after.get("is_random"))
+        by_sample = "sample" in before and "sample" in after
+        key = "sample" if by_sample else "content"
         if before["size"] != after["size"]:
             yield f"the {name} had {before['size']} and has {after['size']}"
-        elif before["content"] != after["content"]:
+        elif before.get(key) != after.get(key):
             yield f"the {name} has other content"
-        elif pairs and all(one == other for one, other in pairs):
+        elif by_sample or (pairs and all(one == other for one, other in pairs)):
             continue
         elif pairs and repeats:
             yield f"the {name} begins with other batches"

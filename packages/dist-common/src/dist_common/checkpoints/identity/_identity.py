@@ -9,7 +9,8 @@ import numpy as np
 
 from ... import keras_api
 from ...arrays import map_arrays, short_digest, signature
-from ...contract import Executor, LocalBatch, Model, Topology, Tree
+from ...contract import Executor, LocalBatch, Model, Tree
+from ...execution import ExecutionContext
 from ...inspection.reach import Reach
 from ...model import describe
 from .._callbacks import Callbacks
@@ -30,12 +31,12 @@ class Identity:
     def __init__(
         self,
         model: Model,
-        topology: Topology,
+        context: ExecutionContext,
         variables: Variables,
         callbacks: Callbacks,
         arguments: dict[str, Any],
     ) -> None:
-        self._model, self._topology = model, topology
+        self._model, self._context = model, context
         self._variables, self._callbacks, reach = variables, callbacks, variables.reach
         settings = {"backend": keras.backend.backend()} | describe("fit", arguments)
         settings |= _configuration.of_layers(model) | _configuration.of_compile(model)
@@ -87,7 +88,7 @@ class Identity:
         if not self._needs_batch:
             return
         self._is_complete = True
-        model, topology = self._model, self._topology
+        model, topology = self._model, self._context.topology
         if isinstance(sample, LocalBatch):
             sample = sample.batch
             sample = map_arrays(lambda a: np.repeat(a, topology.group.size, axis=0), sample)
@@ -109,5 +110,5 @@ class Identity:
         if key not in known:
             variables = list(self._variables.of_step().values())
             optimizers = list(self._variables.optimizers().values())
-            known[key] = behaviour_of(self._model, self._topology, sample, variables, optimizers)
+            known[key] = behaviour_of(self._model, self._context, sample, variables, optimizers)
         return known[key]

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 
 from ... import keras_api
-from ...arrays import arrays_in, short_digest
+from ...arrays import Mapped, array_digest, arrays_in, short_digest
 from ...data import Feed
 from ...inspection import random_states
 from ...keras_api import shuffle
@@ -19,25 +19,29 @@ from ._own_code import text_of
 Input = dict[str, Any]
 
 
-def of_input(feed: Feed | None, source: Source, shuffles: bool) -> Input:
+def of_input(feed: Feed | None, source: Source, shuffles: bool, read_in_full: set[str]) -> Input:
     if feed and source.is_arrays:
-        return _of_arrays(feed, shuffles)
+        return _of_arrays(feed, shuffles, read_in_full)
     return _of_stream(source) | {"size": feed and shuffle.length_of(feed.epochs.data_adapter)}
 
 
-def _of_arrays(feed: Feed, shuffles: bool) -> Input:
+def _of_arrays(feed: Feed, shuffles: bool, read_in_full: set[str]) -> Input:
     """What is under `incidental` makes no difference to a model that starts unseeded."""
     adapter = feed.epochs.data_adapter
     # As Keras has cast them, so that it makes no difference whether the script does.
     table = feed.table()
     table = keras_api.array_inputs(adapter) if table is None else table
-    ordered, unordered = _digests.of_rows(arrays_in(table))
+    arrays = arrays_in(table)
     shapes = [[tuple(np.shape(a))[1:] for a in arrays_in(part)] for part in _as_parts(table)]
-    return {
-        "size": f"{keras_api.array_rows(adapter)} rows",
-        "content": short_digest(unordered if shuffles else ordered, shapes),
-        "incidental": ordered,
-    }
+    found = {"size": f"{keras_api.array_rows(adapter)} rows"}
+    if samples := [array_digest(a.sample()) for a in arrays if isinstance(a, Mapped)]:
+        others = [_digests.of_rows([a])[0] for a in arrays if not isinstance(a, Mapped)]
+        found["sample"] = short_digest(samples, others, shapes)
+        if found["size"] not in read_in_full:
+            return found
+    ordered, unordered = _digests.of_rows(arrays)
+    content = short_digest(unordered if shuffles else ordered, shapes)
+    return found | {"content": content, "incidental": ordered}
 
 
 def _as_parts(table: Any) -> tuple[Any, ...]:

@@ -2,4 +2,4 @@
 
 from ._comparison import Comparison
 from ._findings import Run
-from ._runs import enter, run_and_compare
+from ._runs import enter, run_and_compare, run_and_fit

@@ -16,6 +16,8 @@ class Run:
     folder: str
     is_reference: bool
     steps: int
+    #: If it only plans the memory, whether the user has asked for `shard`.
+    fitting: Literal["whole", "sharded"] | None = None
 
     @property
     def start_file(self) -> Path:
@@ -29,6 +31,12 @@ class Run:
     @property
     def findings_file(self) -> Path:
         return self.own_folder / "findings"
+
+
+@dataclass(frozen=True)
+class Fitting:
+    fits: bool
+    message: str
 
 
 @dataclass(frozen=True)

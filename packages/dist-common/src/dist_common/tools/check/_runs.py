@@ -10,7 +10,7 @@ from ...detection import detect_hardware
 from ...log import logger
 from ..launch import Hosts, plan_tasks, supervise
 from ._comparison import Comparison, compare
-from ._findings import Findings, Run
+from ._findings import Findings, Fitting, Run
 from ._sandbox import Sandbox
 
 # These replace whatever the script asks for.
@@ -58,6 +58,21 @@ def run_and_compare(
             return findings
 
         return compare(run_on(processes, options, False), run_on(1, options | _ALONE, True))
+
+
+def run_and_fit(
+    command: Callable[[dict[str, Any], Run], Sequence[str]],
+    processes: int,
+    options: dict[str, Any],
+    can_shard: bool,
+) -> Fitting:
+    with tempfile.TemporaryDirectory(prefix="keras-dist-check-") as folder:
+        run = Run(folder, False, 1, "sharded" if options.get("shard") else "whole")
+        where = f"{processes * options['num_devices']} devices"
+        # Sharded, the virtual devices hold the state once between them.
+        _run(command(_ON_THE_CPU | {"shard": can_shard} | options, run), processes, run, where)
+        fitting: Fitting = pickle.loads(run.findings_file.read_bytes())
+        return fitting
 
 
 def _run(command: Sequence[str], processes: int, run: Run, where: str) -> None:

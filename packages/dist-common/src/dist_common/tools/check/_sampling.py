@@ -8,6 +8,7 @@ from ... import keras_api
 from ...arrays import map_arrays
 from ...contract import LocalBatch, Model, Tree
 from ...data import join_parts, no_data, open_feed, split_validation
+from ...ranks import transport
 from ...runtime.binding import context_of
 
 
@@ -25,7 +26,7 @@ def first_batches(model: Model, count: int, fit_arguments: dict[str, Any]) -> li
         raise no_data()
     for index, batch in enumerate(batches):
         if isinstance(batch, LocalBatch):
-            batches[index] = join_parts(topology.group.gather(batch.batch, "a batch"))
+            batches[index] = join_parts(transport.gather(topology.group, batch.batch, "a batch"))
     adapter = feed.epochs.data_adapter
     if len(batches) > 1 and (rows := keras_api.array_rows(adapter)):
         short = rows % adapter.batch_size or None

@@ -18,6 +18,7 @@ from ...model import variables_of
 from ...runtime.binding import context_of
 from ._experiment import Experiment
 from ._findings import Run
+from ._fitting import fitting_of
 from ._layer_probe import watch_call
 from ._sampling import first_batches
 from ._sandbox import Sandbox
@@ -57,7 +58,11 @@ def _take_over(run: Run, stock: Stock, model: Model, *args: Any, **kwargs: Any) 
     runtime = context_of(model)
     group = runtime.topology.group
     with group.together():
-        if run.is_reference:
+        if run.fitting:
+            call = inspect.signature(stock).bind(model, *args, **kwargs)
+            (batch,) = _batches_of(model, call.arguments, stock.__name__, steps=1)
+            findings: object = fitting_of(model, runtime, batch, run.fitting == "sharded")
+        elif run.is_reference:
             batches, values = pickle.loads(run.start_file.read_bytes())
             findings = Experiment(model, runtime, batches).as_reference(values)
         else:
