@@ -43,12 +43,16 @@ TOPOLOGIES = {
     "tpu": (1, ["--device=tpu"]),
 }
 # What `short` leaves to `tests`. TensorFlow starts slowly, so JAX alone runs what both do alike.
-LONG = ["test_chaos", "a_deep_check", "under_mpirun"]
+LONG = [
+    *("test_chaos", "a_deep_check", "under_mpirun", "test_outputs_and_gradients"),
+    *("may_differ_between_replicas", "lstm_avoids_cudnn", "digits_end_within"),
+]
 LONG_ON_TENSORFLOW = [
     *("test_identity", "test_signals", "test_example", "on_two_hosts", "launcher_restarts"),
-    *("may_differ_between_replicas", "a_failure_ends_the_job", "a_seeded_script_repeats"),
+    *("test_commands", "a_failure_ends_the_job", "a_seeded_script_repeats"),
     *("same_numbers_under_the_launcher", "parameter_servers_resume", "any_model_rows"),
     *("started_by_hand", "test_resumed_state", "a_saved_model_loads"),
+    *("stops_in_steps", "a_plain_script", "several_fits", "test_schedules", "of_a_file"),
 ]
 WORKERS = ["--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"]
 nox.options.sessions = [
@@ -205,7 +209,9 @@ def ranks(session, backend):
     """The short form of the suite on two processes."""
     sync(session, "integration", backend=backend)
     cases = "test_ranks or test_replicas or batch_norm_short or one_left_over or on_batch_methods"
-    cases = f"({cases})" + " and not test_ranks_calls" * (backend == "tensorflow")
+    if backend == "tensorflow":
+        left_out = ["test_ranks_calls", "test_ranks_shares", "share_of_a_batch", "of_a_file"]
+        cases = f"({cases}) and not {any_of(left_out)}"
     session.run(*on_ranks(2), "integration_tests", "-k", cases, *session.posargs)
 
 
@@ -502,9 +508,10 @@ def whole_script(session, backend):
 @nox.session
 @each_backend
 def overheads(session, backend):
-    """What the product costs by itself: per call, for measuring, for saving, and to start."""
+    """What the product costs: per call, for measuring, for saving, to start, and with hooks."""
     sync(session, backend=backend)
     session.run("python", "-m", "integration_tests.benchmarks.overheads", *session.posargs)
+    session.run("python", "-m", "integration_tests.benchmarks.hooks")
 
 
 @nox.session

@@ -22,7 +22,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 RECIPES = {
     "plain": lambda recipe, stock: False,
-    "fused": lambda recipe, stock: recipe == Recipe(True, stock.xla),
+    "fused": lambda recipe, stock: recipe.fused and recipe.xla == stock.xla and not recipe.rewrites,
     "xla": lambda recipe, stock: recipe == Recipe(False, True),
     "fused-xla": lambda recipe, stock: recipe == Recipe(True, True),
     "rewritten": lambda recipe, stock: recipe.rewrites and not recipe.fused,
@@ -208,10 +208,18 @@ def dispatches(scope, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _forced_recipe(request, force, force_way):
-    if name := request.config.getoption("way"):
-        force_way(name)
+    taken = force_way(name) if (name := request.config.getoption("way")) else []
     if name := request.config.getoption("recipe"):
         force(name)
+    yield
+    # A sweep in which the way was never taken would show nothing.
+    request.node.user_properties += [("way", way != Way()) for way in taken]
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = (report for report in terminalreporter.stats.get("", ()) if report.when == "teardown")
+    if taken := [is_taken for report in reports for _, is_taken in report.user_properties]:
+        terminalreporter.write_line(f"{sum(taken)} of {len(taken)} steps took the way.")
 
 
 @pytest.fixture(autouse=True)

@@ -48,7 +48,8 @@ def test_a_deep_check_names_a_kernel_that_computes_something_else(tmp_path):
 def test_check_tells_how_a_large_batch_fits_without_allocating_it(tmp_path):
     (tmp_path / "train.py").write_text(
         "import keras, numpy as np\n"
-        "body = [keras.layers.RepeatVector(4096), *(keras.layers.Dense(512, 'tanh') for _ in 'abc')]\n"
+        "dense = [keras.layers.Dense(512, 'tanh') for _ in range(3)]\n"
+        "body = [keras.layers.RepeatVector(4096), *dense]\n"
         "model = keras.Sequential([*body, keras.layers.GlobalAveragePooling1D()])\n"
         "model.compile('adam', 'mse')\n"
         "model.fit(np.ones((1 << 15, 4)), np.ones((1 << 15, 512)), batch_size=1 << 15)"

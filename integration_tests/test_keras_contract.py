@@ -75,6 +75,7 @@ def specimens():
         found["new"] = found["value"].values[0]
         found["graph"] = tf.Graph()
         found["function"] = tf.function(lambda: None).get_concrete_function()
+        found["operation"] = found["graph"].create_op("NoOp", [])
         found["wrapper"] = tf.function(lambda: None)
         found["kind"] = tf.distribute.MirroredStrategy
     else:

@@ -9,7 +9,16 @@ from dist_common.contract import DeviceStats, Way
 from keras import layers
 
 from .cases import CASES
-from .harness import assert_close, assert_same_as_stock, compiled, fit, network, seeded, table
+from .harness import (
+    ON_TENSORFLOW,
+    assert_close,
+    assert_same_as_stock,
+    compiled,
+    fit,
+    network,
+    seeded,
+    table,
+)
 from .own_code import OWN_CODE
 from .programs import PROGRAMS, in_batch_loss
 from .reruns import assert_preempted, terminate
@@ -63,6 +72,7 @@ def test_a_limit_is_met_in_the_cheapest_way(
 ):
     program, limit = PROGRAMS_AND_LIMITS[name]
     limit = limit if name == "loss on all rows" else limit / replicas + 2e5
+    limit *= 1 + ON_TENSORFLOW  # Its estimates allow for gaps in the heap.
     assert_same_as_stock(program, lambda: scope(memory_limit=limit), tolerance=1e-4)
     said = [line for line in caplog.messages if "train_step would need" in line]
     assert len(said) == dist.runtime().is_chief
@@ -92,8 +102,10 @@ def test_weights_that_cannot_fit_are_refused_before_a_step(scope):
 @pytest.mark.backend("jax")
 def test_a_row_that_no_host_holds_is_refused_by_default(scope):
     def hoard(x):
-        grid = keras.ops.tile(x[:, :1], (1, 2**20))
-        return x + keras.ops.sort(grid[:, :, None] * grid[:, None, :])[:, 0, :1]
+        grid = keras.ops.sin(x[:, :1] * keras.ops.arange(2**20))
+        return (
+            x + keras.ops.sum(keras.ops.sort(grid[:, :, None] * grid[:, None, :]), (1, 2))[:, None]
+        )
 
     with scope(), pytest.raises(MemoryError, match=r"(?s)TB .* pieces of 1 row.*each row smaller"):
         compiled(network(layers.Lambda(hoard, output_shape=(8,)))).evaluate(X, Y, verbose=0)

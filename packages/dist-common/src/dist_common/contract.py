@@ -25,6 +25,7 @@ Tree: TypeAlias = Any
 Rows: TypeAlias = NDArray[np.integer[Any]]
 #: A block of an array.
 Region: TypeAlias = tuple[slice, ...]
+STEPS_DONE = "keras-dist steps done"
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Need(NamedTuple):
 class Recipe:
     """One way to run a step. All recipes give the same numbers, up to rounding."""
 
-    #: Many steps per dispatch, in a compiled loop.
+    #: Many steps in one call, by a compiled loop.
     fused: bool
     xla: bool
     #: Names of the backend's own changes to how the step is computed.
@@ -66,6 +67,8 @@ class Recipe:
     #: The share of a step that the rewrites may save.
     gain: float = field(default=0.0, compare=False, repr=False)
     way: Way = Way()
+    #: Whether a block ends after a step whose loss is not finite. Its logs then have `STEPS_DONE`.
+    stops_at_nan: bool = False
 
     def __str__(self) -> str:
         steps = "many steps in one call" if self.fused else "one step at a time"

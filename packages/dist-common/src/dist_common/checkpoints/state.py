@@ -93,7 +93,13 @@ class State:
             return {}
         chosen = saved["recipes"].items()
         return {
-            mode: Recipe(r["fused"], r["xla"], r["rewrites"], way=Way(**r.get("way", {})))
+            mode: Recipe(
+                r["fused"],
+                r["xla"],
+                r["rewrites"],
+                way=Way(**r.get("way", {})),
+                stops_at_nan=r.get("stops_at_nan", False),
+            )
             for mode, r in chosen
             if r
         }

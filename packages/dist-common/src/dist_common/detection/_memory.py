@@ -24,8 +24,8 @@ def host_memory(root: Path = Path("/")) -> HostMemory:
     # macOS makes swap as it is needed.
     most = 2 * memory.total if psutil.MACOS else memory.total
     found = [HostMemory(memory.available, most), *_control_groups(root)]
-    least = HostMemory(*map(min, zip(*found, strict=True)))
-    return least._replace(most=least.most + psutil.swap_memory().total)
+    free, most = map(min, zip(*found, strict=True))
+    return HostMemory(free, most + psutil.swap_memory().total)
 
 
 def _control_groups(root: Path) -> Iterator[HostMemory]:

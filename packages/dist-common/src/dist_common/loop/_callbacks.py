@@ -1,6 +1,7 @@
 """What a call's callbacks need: every batch, fresh arrays, or files that only the chief keeps."""
 
 import copy
+import enum
 import os
 from typing import Any
 
@@ -8,6 +9,7 @@ import keras
 
 from .. import keras_api
 from ..contract import Mode
+from ..inspection.idleness import does_nothing
 from ..ranks import scratch_folder
 
 _WRITERS = (
@@ -18,13 +20,23 @@ _WRITERS = (
 )
 
 
-def watches_batches(callbacks: Any, mode: Mode) -> bool:
+class Watch(enum.IntEnum):
+    """What the callbacks have to see of the steps."""
+
+    NOTHING = 0
+    #: The first whose loss is not finite, and no step may follow it.
+    NAN = 1
+    EVERY_STEP = 2
+
+
+def watch_of(callbacks: Any, mode: Mode) -> Watch:
     if type(callbacks) is not keras.callbacks.CallbackList:
-        return True
+        return Watch.EVERY_STEP
     hooks = [f"on_{mode}_batch_begin", f"on_{mode}_batch_end"]
     if mode == "train":
         hooks += ["on_batch_begin", "on_batch_end"]
-    return any(_is_active(callback, name) for callback in callbacks.callbacks for name in hooks)
+    found = (_watch_of(callback, name) for callback in callbacks.callbacks for name in hooks)
+    return max(found, default=Watch.NOTHING)
 
 
 def runs_user_code(callbacks: Any) -> bool:
@@ -36,13 +48,16 @@ def runs_user_code(callbacks: Any) -> bool:
     )
 
 
-def _is_active(callback: Any, name: str) -> bool:
+def _watch_of(callback: Any, name: str) -> Watch:
     method = getattr(callback, name)
     function = getattr(method, "__func__", method)
     if keras_api.is_default(method) or function is getattr(keras.callbacks.ProgbarLogger, name):
-        return False
-    stock_writer = any(function is getattr(writer, name) for writer in _WRITERS)
-    return not (stock_writer and keras_api.saves_by_epoch(callback))
+        return Watch.NOTHING
+    if function is keras.callbacks.TerminateOnNaN.on_batch_end:
+        return Watch.NAN
+    is_writer = any(function is getattr(writer, name) for writer in _WRITERS)
+    is_idle = keras_api.saves_by_epoch(callback) if is_writer else does_nothing(method, 2)
+    return Watch.NOTHING if is_idle else Watch.EVERY_STEP
 
 
 def for_this_rank(callbacks: Any, rank: int) -> Any:

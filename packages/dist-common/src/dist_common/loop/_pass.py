@@ -13,6 +13,7 @@ from ..contract import Block, LocalBatch, Tree
 from ..data import Feed, Round, close_briefly, no_data
 from ..preemption import InputWaits, Preemption
 from ..reporting import meter
+from ._callbacks import Watch
 from ._runner import Result, Runner
 
 # Long enough to hide a dispatch, short enough for the progress bar and for Ctrl-C.
@@ -76,7 +77,9 @@ class Pass:
         if waits:
             waits.begin_pass(self._mode, 0, self._settle)
         runner.begin_pass(feed)
-        self._is_watched = runner.is_watched(callbacks)
+        self._watch = runner.watch(callbacks)
+        self._is_watched = self._watch is Watch.EVERY_STEP
+        self._has_met_nan = False
         self._executions = feed.epochs.executions()
         self._may_have_stopped = False
         #: The round whose results the callbacks have not had yet, and its last step.
@@ -127,13 +130,16 @@ class Pass:
                 meter().charge("input")
                 for sample in map(feed.batch, first):
                     yield FirstBatch(sample)
-                    runner.choose(feed, sample, self._is_watched)
+                    runner.choose(feed, sample, self._watch)
                 items = itertools.chain(first, items)
             if results := self._dispatch(items):
                 runner.profile.after_round(round_.executions * size)
                 self._report()
-                self._unreported = results, round_.last_step
-            if self._is_watched or (steps and round_.last_step + 1 >= steps):
+                self._unreported = (
+                    results,
+                    waits.steps_done - 1 if self._has_met_nan else round_.last_step,
+                )
+            if self._is_watched or self._has_met_nan or (steps and round_.last_step + 1 >= steps):
                 self._report()
             elif round_.executions == progress.pace:
                 progress.pace = _adjusted(progress.pace, time.perf_counter() - started)
@@ -173,10 +179,14 @@ class Pass:
             clock.charge("running" if executor.is_busy() else "input")
             compilations = executor.compilations
             results += self._runner.dispatch(work, choice)
-            self._waits.note_steps(work.count if isinstance(work, Block) else 1, results)
+            made = self._runner.steps_to_nan(*results[-1]) if self._watch is Watch.NAN else None
+            self._waits.note_steps(made or (work.count if isinstance(work, Block) else 1), results)
             if self._mode == "train":
                 clock.tally.examples += self._examples_in(work)
             clock.charge("running" if executor.compilations == compilations else "compiling")
+            if made:
+                self._has_met_nan = True
+                break
         return results
 
     def _examples_in(self, work: Block | LocalBatch | Tree) -> int:

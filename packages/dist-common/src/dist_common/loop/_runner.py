@@ -12,6 +12,7 @@ import numpy as np
 from .. import keras_api
 from ..arrays import map_arrays, signature
 from ..contract import (
+    STEPS_DONE,
     Block,
     Executor,
     FrugalExecutor,
@@ -32,7 +33,7 @@ from ..model import is_mixed
 from ..preemption import InterruptGuard
 from ..reporting import meter
 from ..tuning import Choice, Tuner
-from ._callbacks import watches_batches
+from ._callbacks import Watch, watch_of
 from ._locks import LoneModelLock, ModelLock
 from ._profile import Profile
 
@@ -138,10 +139,13 @@ class Runner:
         """Does what precedes the first step: makes the variables and chooses the recipe."""
         with meter().doing("compiling"), self.lock:
             self.executor.build(own_rows(first_batch))
-        self.choose(feed, first_batch, self.is_watched(callbacks))
+        self.choose(feed, first_batch, self.watch(callbacks))
 
-    def is_watched(self, callbacks: Any) -> bool:
-        return self.group.reduce(watches_batches(callbacks, self.mode), any, "an epoch")
+    def watch(self, callbacks: Any) -> Watch:
+        own = watch_of(callbacks, self.mode)
+        if own is Watch.NAN and self.model.steps_per_execution > 1:
+            own = Watch.EVERY_STEP  # It sees only the last step of each execution.
+        return Watch(self.group.reduce(int(own), max, "an epoch"))
 
     def _check_program(self, batch: Tree | LocalBatch) -> None:
         """A Python value in the user's own code shows nowhere but in the traced step."""
@@ -180,13 +184,15 @@ class Runner:
     def progress(self, feed: Feed) -> Progress:
         return self._progress.setdefault(feed, Progress())
 
-    def choose(self, feed: Feed, sample: Tree, watched: bool) -> None:
+    def choose(self, feed: Feed, sample: Tree, watch: Watch) -> None:
         sample = sample.batches[0] if isinstance(sample, RankBatches) else feed.share(sample)
         self._check_program(sample)
         choice = Choice(self.stock_recipe_for(sample), capacity=1)
         if self._tuner:
             with meter().doing("compiling"), self.lock:  # The trials say that they are tuning.
-                choice = self._tuner.choose(feed, sample, watched, self._pinned)
+                choice = self._tuner.choose(
+                    feed, sample, watch is Watch.EVERY_STEP, watch is Watch.NAN, self._pinned
+                )
         self.recipe, self._pinned = choice.recipe, None
         progress = self.progress(feed)
         progress.choice = choice
@@ -267,9 +273,19 @@ class Runner:
     def fetch(self, result: Any, count: int | None = None) -> Tree:
         with self.lock:
             fetched = self.executor.fetch(result)
+        if self.mode == "train" and isinstance(fetched, dict):
+            fetched.pop(STEPS_DONE, None)
         if count is not None:
             fetched = map_arrays(lambda stack: _unstack(stack, count), fetched)
         return map_arrays(_as_float32, fetched) if self._widen else fetched
+
+    def steps_to_nan(self, result: Any, count: int | None) -> int | None:
+        """How many of a dispatch's steps were made, if the last one's loss is not finite."""
+        with self.lock:
+            logs = self.executor.fetch(result)
+        if not isinstance(logs, dict) or np.isfinite(logs.get("loss", 0)).all():
+            return None
+        return int(logs.get(STEPS_DONE, count or 1))
 
     def join(self, parts: list[Tree]) -> Tree:
         return map_arrays(lambda *pieces: self.executor.concatenate(pieces), *parts)

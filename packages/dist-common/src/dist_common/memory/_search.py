@@ -46,6 +46,8 @@ class Search:
                 and (both := self._first(self._in_pieces(again[0])))
             ):
                 return both
+        if self._rows > 1:
+            self._look(Way(rows=1, spread=spreads[-1]))  # For the error to tell.
         return None
 
     def work(self, way: Way) -> float:

@@ -41,11 +41,11 @@ def refusal(
         f"even {way}, and {_available(limit)}. {held}."
     ]
     state = (weights + slots + gradients) / (context.num_replicas_in_sync if way.spread else 1)
-    if state > least.peak / 2:
+    if state > limit.free / 2:
         lines += ["Train fewer weights, by freezing layers or with LoRA."] * bool(gradients)
         lines += ["Use an optimizer with less state, such as Adafactor."] * (slots > gradients)
         lines += ["Use more devices on JAX, where the state is spread over them."]
-    else:
+    if least.peak - state > limit.free / 2:
         lines += ["Make each row smaller, or the model."] * (way.rows == 1)
         lines += ["Use a smaller batch_size, or more devices."] * (
             way.rows != 1 or least.fixed > 2 * state

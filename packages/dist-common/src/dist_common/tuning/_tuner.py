@@ -18,7 +18,17 @@ import keras
 
 from .. import verdicts
 from ..arrays import is_dense, map_arrays, row_count, signature, size_in_bytes
-from ..contract import Block, Executor, Mode, Model, Recipe, Tree, TunableExecutor, is_out_of_memory
+from ..contract import (
+    STEPS_DONE,
+    Block,
+    Executor,
+    Mode,
+    Model,
+    Recipe,
+    Tree,
+    TunableExecutor,
+    is_out_of_memory,
+)
 from ..data import Feed, spare_bytes
 from ..detection import machine_key
 from ..execution import ExecutionContext
@@ -94,11 +104,16 @@ class Tuner:
             self._recipes[key] = self._executor.other_recipes(batch)
         return list(filter(self._allows, [self._executor.stock_recipe(), *self._recipes[key]]))
 
-    def choose(self, feed: Feed, sample: Tree, watched: bool, pinned: Recipe | None) -> Choice:
+    def choose(
+        self, feed: Feed, sample: Tree, watched: bool, stops_at_nan: bool, pinned: Recipe | None
+    ) -> Choice:
         self._asked_at, self._compiling = time.perf_counter(), 0.0
         room = self._planner.room_for(sample)
         stock = dataclasses.replace(self._executor.stock_recipe(), way=room.way)
-        allowed = [dataclasses.replace(recipe, way=room.way) for recipe in self._allowed(sample)]
+        allowed = [
+            dataclasses.replace(recipe, way=room.way, stops_at_nan=stops_at_nan and recipe.fused)
+            for recipe in self._allowed(sample)
+        ]
         self._steps_asked += feed.expected_steps
         tunes = self._context.plan.tune and self._steps_asked >= _MIN_STEPS
         if room.is_tight:
@@ -229,6 +244,8 @@ class Tuner:
             found = executor.fetch(
                 executor.run_block(dataclasses.replace(block(), count=1), recipe)
             )
+            if recipe.stops_at_nan and isinstance(found, dict):
+                found.pop(STEPS_DONE, None)
             return map_arrays(lambda stack: stack[0], found) if self._mode == "predict" else found
 
         while (found := self._search(sample, block, candidates, capacity, contenders)).winner:

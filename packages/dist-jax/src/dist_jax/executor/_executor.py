@@ -33,7 +33,7 @@ from .._transfers import parked, to_host
 from ..keras_api import State
 from ..sharding import DataSharding, Spreading, split_like
 from . import _compiler, _lanes, _recipes
-from ._loops import Step, over_block
+from ._loops import Step, over_block, until_nan
 
 # With 32 programs queued on several CPU devices, XLA's threads wait for each other for good.
 _MAX_QUEUED = 8
@@ -109,6 +109,7 @@ class JaxExecutor(FrugalExecutor):
         if (key := (recipe, self._spreading.version)) not in self._programs:
             step, shardings = self._shared_step(recipe), None
             loop = functools.partial(over_block, step, self._mode == "predict")
+            loop = functools.partial(until_nan, step) if recipe.stops_at_nan else loop
             run: Callable[..., Any] = loop if recipe.fused else step
             if self._sharding.replicated is not None:
                 layouts = self._spreading.shardings(self._variables, recipe.way.spread)

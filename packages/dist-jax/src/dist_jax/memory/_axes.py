@@ -109,7 +109,7 @@ def _resizing(name: str, keeps: Callable[[Any, int, int, int], bool]) -> Callabl
         for split in _alike(ins, outs):
             axis = int(split.outputs[0])
             if keeps(params, axis, ins[0][axis] if ins else 0, outs[0][axis]):
-                yield split._replace(resized=(name, axis))
+                yield Split(split.inputs, split.outputs, (name, axis))
 
     return rule
 

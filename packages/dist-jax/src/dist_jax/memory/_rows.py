@@ -89,19 +89,13 @@ class Rows:
             forms.append(axes[0] if len(axes) == 1 else SAME)
         if all(form == SAME for form in forms):
             return None
-        while (ends := self._forms_of_results(body, forms)) is not None:
-            changed = [i for i in range(carried) if ends[i] not in (forms[fixed + i], SAME)]
-            if not changed:
-                break
-            # A gradient is carried as a sum, to which each piece may add only its own terms.
-            if any(
-                forms[fixed + i] != SAME or ends[i] != "add" or not is_zero(outer[fixed + i])
-                for i in changed
-            ):
-                return None
-            for i in changed:
-                forms[fixed + i] = "add"
-        if ends is None or any(forms[fixed + i] == "add" != ends[i] for i in range(carried)):
+        for place in range(fixed, fixed + carried):
+            # A gradient is carried as a sum, to which each piece adds its own terms.
+            is_float = "float" in outer[place].aval.dtype.name
+            if forms[place] == SAME and is_float and is_zero(outer[place]):
+                forms[place] = "add"
+        ends = self._forms_of_results(body, forms)
+        if ends is None or not all(map(_can_follow, forms[fixed : fixed + carried], ends)):
             return None
         inputs = [
             None if isinstance(f, str) else f + (i >= fixed + carried) for i, f in enumerate(forms)
@@ -130,6 +124,11 @@ class Rows:
                 return None
             forms.update(zip(results_of(node), made, strict=True))
         return [forms[value] for value in body.results]
+
+
+def _can_follow(before: Form, after: Form) -> bool:
+    """In what a loop carries. Rows can be cut from a value that all pieces share."""
+    return after == before or (after == SAME and not isinstance(before, str))
 
 
 def _axes_in(node: Node, split: Split) -> list[Axis]:

@@ -39,6 +39,8 @@ from . import _loops
 # TensorFlow calls block, so blocks run here while the caller's thread reads the next batches.
 _worker = ThreadPoolExecutor(1, thread_name_prefix="keras-dist-step")
 _WHOLE = Way()
+# The C library's heap was seen to hold twice what a step's smaller tensors take.
+_MAX_HEAP_GAPS = 256 << 20
 
 
 @final
@@ -235,7 +237,9 @@ class TfExecutor(FrugalExecutor):
         sizes, fixed = Sizes.of(batch, rows // parts), self._fixed_bytes(batch)
         others = [device.rpartition("/")[2] for device in self._topology.devices[1:]]
         work = sum(map(sizes.work, graph.get_operations()))
-        return Need(fixed + sizes.peak(graph, elsewhere=others), fixed, work)
+        peak = sizes.peak(graph, elsewhere=others)
+        gaps = min(peak, _MAX_HEAP_GAPS) * (self._topology.placement.device_type == "cpu")
+        return Need(fixed + peak + gaps, fixed, work)
 
     def _fixed_bytes(self, batch: Tree | LocalBatch) -> int:
         dense = [array for array in arrays_in(batch) if isinstance(array, np.ndarray | tf.Tensor)]
@@ -292,12 +296,14 @@ class TfExecutor(FrugalExecutor):
     def run_block(self, block: Block, recipe: Recipe) -> Any:
         arguments = as_tensors((block.data, block.rows, np.int32(block.count)))
         xla = recipe.xla and bool(self._model.jit_compile or self._keeps_checks(*arguments))
-        key = signature(arguments), xla, recipe.way
+        key = signature(arguments), xla, recipe.way, recipe.stops_at_nan
         if is_new := key not in self._functions:
             step = self._function(_loops.batch_at(0, *arguments[:2]), xla, recipe.way)
             self._has_run.add(step)
             compiled = xla and self._step.compiles_whole and recipe.way == _WHOLE
-            self._functions[key] = _loops.over_block(step, self._mode, compiled, arguments)
+            self._functions[key] = _loops.over_block(
+                step, self._mode, compiled, recipe.stops_at_nan, arguments
+            )
         self.sync()
         self._pending = _worker.submit(self._call, self._functions[key], arguments)
         if is_new:  # It is compiled as it first runs.

@@ -36,7 +36,7 @@ class Program:
 
     def __init__(self, graph: Any, rows: Rows, pieces: int, way: Way, sizes: Sizes) -> None:
         self._graph, self._rows, self._way, self._sizes = graph, rows, way, sizes
-        self._stand_ins = rows.known_shapes()
+        self._stand_ins = rows.stand_ins()
         ends = [*(tensor.op for tensor in graph.outputs), *graph.control_outputs]
         self.operations = self.leading_to(ends)
         #: Sums of a value that every replica has, which are just so many times that value.
@@ -46,6 +46,7 @@ class Program:
         self._local = {rows.replica.op}
         for op in self.operations:
             is_local = any(tensor.op in self._local for tensor in self.inputs_of(op))
+            is_local |= op.type == "Const" and not self._local.isdisjoint(_awaited_by(op))
             if op.name in rows.exchanges:
                 (self._sums if is_local or op.name not in rows.gradients else self.multiples).add(
                     op
@@ -67,7 +68,7 @@ class Program:
         return total.name in self._rows.joins
 
     def _sources(self, operation: Any) -> list[Any]:
-        return [*(tensor.op for tensor in self.inputs_of(operation)), *operation.control_inputs]
+        return [*(tensor.op for tensor in self.inputs_of(operation)), *_awaited_by(operation)]
 
     def leading_to(self, ends: Iterable[Any]) -> list[Any]:
         """Each after its sources, and otherwise in the order of their making."""
@@ -107,7 +108,7 @@ class Program:
 
         for op in self.operations:
             inputs = self.terms_of(op, True) if op in self._sums else self.inputs_of(op)
-            before = op.control_inputs if op in local else map(waited_for, op.control_inputs)
+            before = _awaited_by(op) if op in local else map(waited_for, _awaited_by(op))
             sources[op] = [*(tensor.op for tensor in inputs), *before]
         for op in ends:
             waited_for(op)
@@ -139,6 +140,14 @@ class Program:
         return with_recomputation(nodes, [made_by[op] for op in ends if op in made_by], recomputes)[
             0
         ]
+
+
+def _awaited_by(operation: Any) -> list[Any]:
+    """Gradients make constants wait for other values, which only steers an old scheduler."""
+    is_constant = operation.type == "Const"
+    return [
+        op for op in operation.control_inputs if not is_constant or keras_api.is_stateful(op.type)
+    ]
 
 
 def _is_pure(operation: Any) -> bool:

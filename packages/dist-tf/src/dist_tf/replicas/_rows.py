@@ -35,6 +35,7 @@ class Rows:
         self.crossings = 0
         self._shortcuts = shortcuts
         self._on_tpu = on_tpu
+        self._marked: dict[str, Any] = {}
         self._joined: dict[str, tuple[Any, Any]] = {}
 
     @property
@@ -85,10 +86,10 @@ class Rows:
         # What is computed once for all pieces cannot look into one of them.
         return self.sum(own)[0] // self.replicas if self._has_pieces else own
 
-    def known_shapes(self) -> dict[str, Any]:
-        """For each reading of a joined tensor's shape, a stand-in that needs no exchange."""
+    def stand_ins(self) -> dict[str, Any]:
+        """For each sum, itself alone; for a joined tensor's shape, one that needs no exchange."""
         readings = (op for op in self.graph.get_operations() if op.type == "Shape")
-        return {
+        return self._marked | {
             op.outputs[0].name: joined[1]
             for op in readings
             if (joined := self._joined.get(_before_casts(op.inputs[0]).name))
@@ -102,15 +103,20 @@ class Rows:
             self.crossings += 1
             return self.sum(*map(tf.convert_to_tensor, gradients), noted_in=self.gradients)
 
+        totals: list[Any] = []
+
         @tf.custom_gradient  # type: ignore[untyped-decorator]
         def marked(*parts: Any) -> Any:
-            totals = tf.identity_n(list(parts))
+            totals.extend(tf.identity_n(list(parts)))
             self.exchanges.add(totals[0].op.name)
             if noted_in is not None:
                 noted_in.add(totals[0].op.name)
-            return totals, backward
+            return list(totals), backward
 
-        return list(marked(*values))
+        # TensorFlow passes them through one operation with the terms, as if they depended on those.
+        results = list(marked(*values))
+        self._marked.update(zip((result.name for result in results), totals, strict=True))
+        return results
 
 
 def length(tensor: Any) -> Any:
