@@ -56,7 +56,7 @@ LONG_ON_TENSORFLOW = [
 ]
 WORKERS = ["--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"]
 nox.options.sessions = [
-    *("lint", "common", "short", "ranks", "oldest_short"),
+    *("lint", "docs", "common", "short", "ranks", "oldest_short"),
     *("install(jax-pip-git)", "install(tensorflow-uv-wheels)"),
     *(f"tests({backend}-{device})" for backend in PACKAGES for device in ("gpu", "tpu")),
 ]
@@ -153,6 +153,13 @@ def lint(session):
     session.run("mypy")
     # It reads dist-tf without importing it, so TensorFlow need not be installed.
     session.run("lint-imports", "--no-cache", env={"PYTHONPATH": "packages/dist-tf/src"})
+
+
+@nox.session
+def docs(session):
+    """The manual as a site, in .nox/site. A broken link fails it."""
+    sync(session, "docs")
+    session.run("mkdocs", "build", *session.posargs)
 
 
 @nox.session

@@ -197,18 +197,20 @@ def test_a_device_that_runs_out_in_mid_step_loses_nothing(scope, monkeypatch):
 
     def run_batch(executor, batch, recipe):
         result = run(executor, batch, recipe)
-        if not 0 < recipe.way.rows <= 64:
+        if not recipe.way.rows:
+            failures.append(recipe)
             raise RuntimeError("RESOURCE_EXHAUSTED")
         return result
 
     def train():
         return fit(compiled(broad()), X, Y, batch_size=ROWS)
 
-    expected = seeded(train)
+    expected, failures = seeded(train), []
     with scope(tune=False) as runtime:
         executor = type(runtime.topology.executor(keras.Sequential(), "train"))
         run = executor.run_batch
         monkeypatch.setattr(executor, "run_batch", run_batch)
-        stats = [DeviceStats("stand-in", 0, 200_000_000)]
+        stats = [DeviceStats("stand-in", 0, 80_000_000)]
         monkeypatch.setattr(runtime.topology, "device_stats", lambda: stats)
         assert_close(seeded(train), expected, 1e-4)
+    assert failures

@@ -9,7 +9,7 @@ import pytest
 from dist_common.arrays import Mapped
 from dist_common.ranks import _link
 
-from .harness import assert_close, compiled, fit, seeded
+from .harness import Trace, assert_close, compiled, fit, seeded
 from .test_ranks import folder, runtime  # noqa: F401
 
 # ruff: noqa: F811
@@ -32,7 +32,7 @@ def grain_rows():
 
 
 def filtered_grain_rows():
-    return grain_rows().filter(lambda batch: batch[0][0, 0] != X[0, 0]).repeat(2)
+    return grain_rows().filter(lambda batch: batch[0][0, 0] != X[0, 0]).repeat()
 
 
 @pytest.mark.several_processes
@@ -41,7 +41,7 @@ def test_rows_and_weights_keep_off_the_control_connection(stream, runtime, monke
     def train(rank):
         model = wide_model()
         model.set_weights([weight + rank for weight in model.get_weights()])
-        return fit(model, stream(), batch_size=None, epochs=1)
+        return fit(model, stream(), batch_size=None, epochs=1, steps_per_epoch=5)
 
     sizes, send = [], _link.Link.send_encoded
     expected = seeded(lambda: train(0))
@@ -73,6 +73,27 @@ def test_each_rank_reads_its_own_rows_of_a_file(
     assert_close(found, expected)
     # The first batch is read whole a few times, to build and to tune.
     assert 0 <= sum(counts) - 2 * ROWS // runtime.world_size <= 3 * BATCH
+
+
+def test_predictions_for_a_file(runtime, tmp_path, monkeypatch):
+    np.save(tmp_path / "rows.npy", X.astype("float64"))
+    monkeypatch.setattr("dist_common.arrays._mapped._MIN_BYTES", X.nbytes)
+    expected = seeded(lambda: wide_model().predict(X, verbose=0))
+    with runtime.scope():
+        x = np.load(tmp_path / "rows.npy", mmap_mode="r")
+        assert_close(seeded(lambda: wide_model().predict(x, verbose=0)), expected)
+
+
+def test_a_run_that_knows_a_file_by_all_its_rows_still_resumes(run, folder, tmp_path, monkeypatch):
+    def train():
+        x, trace = np.load(tmp_path / "rows.npy", mmap_mode="r"), Trace("on_epoch_end")
+        fit(wide_model(), x, Y, callbacks=[trace])
+        return len(trace.calls)
+
+    np.save(tmp_path / "rows.npy", X.astype("float64"))
+    assert run(train, folder) == 2
+    monkeypatch.setattr("dist_common.arrays._mapped._MIN_BYTES", X.nbytes)
+    assert run(train, folder) == 0
 
 
 def test_a_memory_map_is_not_read_through(run, folder, tmp_path):

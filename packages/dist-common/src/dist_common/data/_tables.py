@@ -23,4 +23,4 @@ def table_of(adapter: Any) -> Tree | None:
         maps[id(given)].dtype = cast.dtype
         return maps[id(given)]
 
-    return table and map_arrays(lazily, inputs, table)
+    return None if table is None else map_arrays(lazily, inputs, table)

@@ -169,7 +169,7 @@ class Runner:
     def _way_for(self, batch: Tree | LocalBatch) -> Way:
         if room := self._planner.known_room(batch):
             return room.way
-        with meter().doing("compiling"), self._guard, self.lock:
+        with meter().doing("compiling"), self.lock:
             return self._planner.room_for(batch).way
 
     def begin_pass(self, feed: Feed) -> None:

@@ -22,6 +22,7 @@ from ..contract import (
     is_out_of_memory,
 )
 from ..data import evict_arrays
+from ..detection import host_memory
 from ..execution import ExecutionContext
 from ..log import logger
 from ..model import optimizers_of, state_bytes, variables_of
@@ -31,7 +32,7 @@ from ._search import Search
 
 # A step that leaves less than this share free gets no blocks and no resident arrays.
 _ROOMY = 0.5
-# Where a step can be tried, an estimate this far over the limit does not rule it out.
+# An estimate this far over the free memory does not rule a step out.
 _DOUBT = 1.5
 # Adam keeps two values per weight.
 _STATE_PER_WEIGHT = 3
@@ -145,10 +146,7 @@ class Planner:
             return Room(Way())
         if way is None:
             way = min(search.needs, key=search.needs.__getitem__)
-            is_sure = limit.is_given or executor.knows_need
-            if self._can_try(batch) or search.needs[way].peak > limit.most * (
-                1 if is_sure else _DOUBT
-            ):
+            if self._can_try(batch) or search.needs[way].peak > limit.most * self._doubt(limit):
                 raise DoesNotFitError(
                     _words.refusal(self._model, self._mode, self._context, limit, search.needs)
                 )
@@ -158,18 +156,25 @@ class Planner:
             logger.info("%s.%s_step %s", self._model.name, self._mode, choice)
         return _room(way, search.needs[way].peak, limit)
 
+    def _doubt(self, limit: Limit) -> float:
+        assert self._executor
+        return 1 if limit.is_given or self._executor.knows_need else _DOUBT
+
     def _can_try(self, batch: Tree | LocalBatch) -> bool:
         """A host would kill the process, and a failure would break the ranks' collectives."""
         assert self._executor
         raises = self._topology.device_stats()[0].peak_bytes is not None
-        return raises and self._group.size == 1 and not self._executor.has_side_effects(batch)
+        if not raises or self._group.size > 1 or self._executor.has_side_effects(batch):
+            return False
+        # The state waits on the host meanwhile.
+        return state_bytes(variables_of(self._model)) < _ROOMY * host_memory().free
 
     def _fits(self, batch: Tree | LocalBatch, limit: Limit, way: Way, need: Need) -> bool:
         executor = self._executor
         assert executor
-        if not self._can_try(batch):
+        if (executor.knows_need and need.peak <= _ROOMY * limit.free) or not self._can_try(batch):
             return need.peak <= limit.free
-        if need.peak > limit.free * (1 if limit.is_given or executor.knows_need else _DOUBT):
+        if need.peak > limit.free * self._doubt(limit):
             return False
         executor.spread(way.spread)
         try:

@@ -48,9 +48,8 @@ class Program:
             is_local = any(tensor.op in self._local for tensor in self.inputs_of(op))
             is_local |= op.type == "Const" and not self._local.isdisjoint(_awaited_by(op))
             if op.name in rows.exchanges:
-                (self._sums if is_local or op.name not in rows.gradients else self.multiples).add(
-                    op
-                )
+                is_multiple = op.name in rows.gradients and not is_local
+                (self.multiples if is_multiple else self._sums).add(op)
             elif is_local:
                 self._local.add(op)
         items = self._in_loops(ends) if pieces > 1 else self._at_once()
@@ -94,9 +93,8 @@ class Program:
 
     def _in_loops(self, ends: Sequence[Any]) -> list[Any]:
         local = self._local & {*self.operations}
-        if any(map(keras_api.written_resources, local)) or local & {
-            t.op for t in self._graph.outputs
-        }:
+        results = {tensor.op for tensor in self._graph.outputs}
+        if local & results or any(map(keras_api.written_resources, local)):
             raise CannotSplitError("a piece changes a variable, or is a result")
         sources: dict[Any, list[Any]] = {}
 
@@ -137,9 +135,8 @@ class Program:
             else:
                 nodes.append(self._sizes.node(item, inputs, _is_pure(item)))
             made_by.update(dict.fromkeys(members, nodes[-1]))
-        return with_recomputation(nodes, [made_by[op] for op in ends if op in made_by], recomputes)[
-            0
-        ]
+        results = [made_by[op] for op in ends if op in made_by]
+        return with_recomputation(nodes, results, recomputes)[0]
 
 
 def _awaited_by(operation: Any) -> list[Any]:

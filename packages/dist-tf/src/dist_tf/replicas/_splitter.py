@@ -122,7 +122,10 @@ class Splitter(OneDevice):
         )
 
     def moments(self, stock: Stock, layer: Any, inputs: Any, mask: Any) -> Any:
-        """In two passes: the one-pass formula loses the variance of inputs with a large mean."""
+        """From each replica's own mean and spread, in one exchange.
+
+        A sum of plain squares would lose the variance of inputs with a large mean.
+        """
         if not self._inside:
             return stock(layer, inputs, mask)
         if not self.rows.can_exchange:
@@ -134,11 +137,21 @@ class Splitter(OneDevice):
                 values = tf.where(tf.cast(mask, tf.bool)[..., None], values, 0)
             return tf.reduce_sum(values, axes, keepdims=True)
 
-        total, count = self.rows.sum(masked_sum(inputs), masked_sum(tf.ones_like(inputs)))
-        count = tf.stop_gradient(count) + (0 if mask is None else keras.config.epsilon())
-        mean = total / count
-        variance = self.rows.sum(masked_sum(tf.square(inputs - mean)))[0] / count
-        return tf.squeeze(mean, axes), tf.squeeze(variance, axes)
+        total = masked_sum(inputs)
+        if mask is None:
+            count = tf.cast(tf.size(inputs, tf.int64) // tf.size(total, tf.int64), total.dtype)
+        else:
+            count = tf.stop_gradient(masked_sum(tf.ones_like(inputs)))
+        own_mean = total / tf.maximum(count, 1)
+        own = own_mean, masked_sum(tf.square(inputs - own_mean)), count + tf.zeros_like(total)
+        joined = self.rows.join(
+            tf.reshape(tf.stack(own), (1, 3, inputs.shape[layer.axis])), self.rows.replicas
+        )
+        means, spreads, counts = tf.unstack(joined, 3, axis=1)
+        count = tf.reduce_sum(counts, 0) + (0 if mask is None else keras.config.epsilon())
+        mean = tf.reduce_sum(counts * means, 0) / count
+        variance = tf.reduce_sum(spreads + counts * tf.square(means - mean), 0) / count
+        return mean, variance
 
     def run_cudnn(self, stock: Stock, /, **options: Any) -> Any:
         """A replica whose part of a few chosen rows is empty computes a blank one."""
