@@ -174,4 +174,5 @@ def test_one_ranks_input_stalls_inside_a_group_of_steps(tmp_path):
     """SLURM's warning reaches the launcher and the ranks. sweep_stalls.py has more cases."""
     job = 2, "--per-process --steps-per-execution 4 --watched"
     assert SAVED in interrupt(tmp_path, "train:14:1", *job, signal.SIGUSR1, to_all=True)
-    assert "epoch 2, after step 6" in finish(tmp_path, *job)
+    # The two batches that were read for the next execution have not been trained on.
+    assert "epoch 2, after step 4" in finish(tmp_path, *job)

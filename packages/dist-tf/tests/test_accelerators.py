@@ -159,7 +159,9 @@ def test_nccl_is_used_where_each_replica_has_a_gpu(
 
 
 def test_a_devices_limit_is_the_one_that_tensorflow_has_set(monkeypatch):
-    monkeypatch.setattr(tf.config.experimental, "get_memory_info", {"CPU:0": {"peak": 5}}.get)
+    monkeypatch.setattr(
+        tf.config.experimental, "get_memory_info", {"CPU:0": {"peak": 5, "current": 2}}.get
+    )
     devices = [tf.config.list_logical_devices("CPU")[0].name]
     (stats,) = TfTopology(Placement("gpu", 1), devices, None, ProcessGroup()).device_stats()
     assert dataclasses.astuple(stats)[1:] == (5, 256 << 20)  # TensorFlow gives any CPU that.

@@ -6,6 +6,7 @@ from typing import Any, final
 from .. import keras_api
 from ..data import fingerprint, with_stand_ins
 from ..inspection.reach import Reach
+from ._digests import is_in_memory
 
 
 @final
@@ -28,7 +29,7 @@ class Seeker:
             )
 
     def _state(self) -> object:
-        own = fingerprint(Reach({"dataset": self._dataset}))
+        own = fingerprint(Reach({"dataset": self._dataset}), _is_lost_at_exit)
         self.is_traceless &= own is not None
         return own, self._other_state()
 
@@ -42,3 +43,8 @@ class Seeker:
             self.is_traceless &= self._state() == self._at_start
         if is_epochs_end:
             self._at_start = None
+
+
+def _is_lost_at_exit(data: Any) -> bool:
+    """What a batch has written to a file is still there for the next run."""
+    return is_in_memory(data) or not hasattr(data, "__array__")

@@ -5,6 +5,7 @@ import itertools
 import math
 import pickle
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -17,13 +18,13 @@ from ..ranks import encode
 _COMPARED_BYTES = 16 << 20
 
 
-def fingerprint(reach: Reach) -> int | None:
+def fingerprint(reach: Reach, is_compared: Callable[[Any], bool] = lambda _: True) -> int | None:
     """Without its random generators. None if it holds something that we cannot see into."""
     others = [part for part in reach.parts.values() if not isinstance(part, keras.utils.PyDataset)]
     others += itertools.filterfalse(_is_stateless, reach.foreign.values())
     if others or reach.variables:
         return None
-    sums = list(map(_checksum, reach.data.values()))
+    sums = list(map(_checksum, filter(is_compared, reach.data.values())))
     return None if None in sums else zlib.crc32(repr((sums, reach.numbers, reach.texts)).encode())
 
 
