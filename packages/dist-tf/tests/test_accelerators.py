@@ -164,7 +164,7 @@ def test_a_devices_limit_is_the_one_that_tensorflow_has_set(monkeypatch):
     )
     devices = [tf.config.list_logical_devices("CPU")[0].name]
     (stats,) = TfTopology(Placement("gpu", 1), devices, None, ProcessGroup()).device_stats()
-    assert dataclasses.astuple(stats)[1:] == (5, 256 << 20)  # TensorFlow gives any CPU that.
+    assert dataclasses.astuple(stats)[1:] == (5, 256 << 20, 2)  # TensorFlow gives any CPU that.
 
 
 def test_gpu_helpers_with_virtual_cpus_standing_in():
