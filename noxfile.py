@@ -30,6 +30,7 @@ SAMPLE = [
         "gan",
     ),
     *("when_sharded", "each_row_is_seen_once", "another_topology", "each_format", "keras_contract"),
+    "cheapest_way",
 ]
 # Processes, and pytest's options. What does not depend on the topology runs on `cpu` alone.
 TOPOLOGIES = {
@@ -356,7 +357,9 @@ def try_releases(session, backend, *present, short=False):
     chosen = ["-k", any_of(SHORT_FORM if short else SAMPLE), *session.posargs]
     kinds = ["parity"] if short else ["parity", "replicas", "ranks", "sharding"]
     parity = [f"integration_tests/test_{kind}.py" for kind in kinds]
-    others = ["upgrade.py"] + ["test_resume.py", "test_keras_contract.py"] * (not short)
+    others = ["upgrade.py"] + ["test_resume.py", "test_keras_contract.py", "test_memory.py"] * (
+        not short
+    )
     others = [f"integration_tests/{file}" for file in others]
     session.run("pytest", *parity, *others, "--num-devices=4", *chosen)
     session.run(*on_ranks(2), *parity, "--num-devices=1", *chosen)

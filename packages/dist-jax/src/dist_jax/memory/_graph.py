@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from dist_common.contract import Tree
 from dist_common.memory.graph import Node
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import Jaxpr, Literal
 
 from .. import keras_api
 
@@ -161,7 +161,8 @@ def work_in(equation: Any) -> float:
 
 
 def _inner(equation: Any) -> Iterable[Any]:
-    return jaxprs_in_params(equation.params)
+    found = (p for v in equation.params.values() for p in (v if isinstance(v, tuple) else (v,)))
+    return [jaxpr for p in found if isinstance(jaxpr := getattr(p, "jaxpr", p), Jaxpr)]
 
 
 def _calls_back(equation: Any) -> bool:
