@@ -54,6 +54,7 @@ LONG_ON_TENSORFLOW = [
     *("same_numbers_under_the_launcher", "parameter_servers_resume", "any_model_rows"),
     *("started_by_hand", "test_resumed_state", "a_saved_model_loads"),
     *("stops_in_steps", "a_plain_script", "several_fits", "test_schedules", "of_a_file"),
+    "recomputed-10",
 ]
 WORKERS = ["--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"]
 nox.options.sessions = [
