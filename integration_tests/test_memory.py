@@ -72,7 +72,6 @@ def test_a_limit_is_met_in_the_cheapest_way(
 ):
     program, limit = PROGRAMS_AND_LIMITS[name]
     limit = limit if name == "loss on all rows" else limit / replicas + 2e5
-    limit *= 1 + ON_TENSORFLOW  # Its estimates allow for gaps in the heap.
     assert_same_as_stock(program, lambda: scope(memory_limit=limit), tolerance=1e-4)
     said = [line for line in caplog.messages if "train_step would need" in line]
     assert len(said) == dist.runtime().is_chief

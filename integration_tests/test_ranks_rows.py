@@ -48,7 +48,7 @@ def test_rows_and_weights_keep_off_the_control_connection(stream, runtime, monke
     monkeypatch.setattr(_link.Link, "send_encoded", lambda k, m: sizes.append(m.size) or send(k, m))
     with runtime.scope():
         assert_close(seeded(lambda: train(runtime.rank)), expected)
-    assert max(sizes) < WIDTH * 4
+    assert max(sizes) < 1000 * runtime.world_size  # A reply may hold a part of each rank.
 
 
 @pytest.mark.parametrize("kind", ["map", "hdf5"])

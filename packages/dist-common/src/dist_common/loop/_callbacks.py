@@ -54,7 +54,7 @@ def _watch_of(callback: Any, name: str) -> Watch:
     if keras_api.is_default(method) or function is getattr(keras.callbacks.ProgbarLogger, name):
         return Watch.NOTHING
     if function is keras.callbacks.TerminateOnNaN.on_batch_end:
-        return Watch.NAN
+        return Watch.NAN if keras_api.is_default(callback.on_train_batch_end) else Watch.EVERY_STEP
     is_writer = any(function is getattr(writer, name) for writer in _WRITERS)
     is_idle = keras_api.saves_by_epoch(callback) if is_writer else does_nothing(method, 2)
     return Watch.NOTHING if is_idle else Watch.EVERY_STEP

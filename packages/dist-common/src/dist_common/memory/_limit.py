@@ -1,5 +1,7 @@
 """How much of each device's memory a step may take, with its state and its batch."""
 
+import ctypes
+import platform
 from typing import NamedTuple
 
 from ..detection import host_memory
@@ -7,6 +9,7 @@ from ..execution import ExecutionContext
 
 # The rest is for gaps between allocations, and for what a compiler does not count.
 _USABLE = 0.9
+_M_MMAP_THRESHOLD, _RETURNED_BYTES = -3, 1 << 20
 
 
 class DoesNotFitError(MemoryError):
@@ -19,6 +22,12 @@ class Limit(NamedTuple):
     #: What cannot be passed. A host can swap, or push other programs out.
     most: int
     is_given: bool
+
+
+def return_freed_memory() -> None:
+    """From now on. glibc keeps arrays of up to 32 MB in heaps, which grow from piece to piece."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _RETURNED_BYTES)
 
 
 def limit_of(context: ExecutionContext, held: int) -> Limit:

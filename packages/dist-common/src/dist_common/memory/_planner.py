@@ -27,7 +27,7 @@ from ..execution import ExecutionContext
 from ..log import logger
 from ..model import optimizers_of, state_bytes, variables_of
 from . import _words
-from ._limit import DoesNotFitError, Limit, limit_of
+from ._limit import DoesNotFitError, Limit, limit_of, return_freed_memory
 from ._search import Search
 
 # A step that leaves less than this share free gets no blocks and no resident arrays.
@@ -91,11 +91,18 @@ class Planner:
         if (room := self._rooms.get(key := signature(batch))) is None:
             shapes = self._shapes(batch)
             room = next((r for larger, r in self._largest if _is_within(shapes, larger)), None)
-            if room is None:
+            if room is None or not self._takes(batch, room):
                 evict_arrays()
                 self._largest.append((shapes, room := self._plan(batch, _ROOMY)))
             self._rooms[key] = room
         return room
+
+    def _takes(self, batch: Tree | LocalBatch, larger: Room) -> bool:
+        """Whether a larger batch's way serves this one, whose trace may differ."""
+        if not self._executor or not larger.way.rows + larger.way.recomputes:
+            return True
+        need = self._need(batch, dataclasses.replace(self._executor.stock_recipe(), way=larger.way))
+        return bool(need and need.peak <= max(larger.need, larger.limit))
 
     def measure(self, batch: Tree) -> Room:
         """With the true need, also where a bound shows that it fits."""
@@ -151,6 +158,9 @@ class Planner:
                     _words.refusal(self._model, self._mode, self._context, limit, search.needs)
                 )
         executor.spread(way.spread)
+        # A compiled step takes its memory in one allocation.
+        if way != Way() and self._context.device_type == "cpu" and not executor.knows_need:
+            return_freed_memory()
         if way != next(iter(search.needs)) and self._says:
             choice = _words.choice(rows, limit, search.needs, way, search.work(way))
             logger.info("%s.%s_step %s", self._model.name, self._mode, choice)

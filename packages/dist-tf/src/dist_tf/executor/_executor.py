@@ -39,7 +39,7 @@ from . import _loops
 # TensorFlow calls block, so blocks run here while the caller's thread reads the next batches.
 _worker = ThreadPoolExecutor(1, thread_name_prefix="keras-dist-step")
 _WHOLE = Way()
-# The C library's heap was seen to hold twice what a step's smaller tensors take.
+# glibc's heaps hold up to twice what smaller tensors take. In any other way, it is told not to.
 _MAX_HEAP_GAPS = 256 << 20
 
 
@@ -238,7 +238,8 @@ class TfExecutor(FrugalExecutor):
         others = [device.rpartition("/")[2] for device in self._topology.devices[1:]]
         work = sum(map(sizes.work, graph.get_operations()))
         peak = sizes.peak(graph, elsewhere=others)
-        gaps = min(peak, _MAX_HEAP_GAPS) * (self._topology.placement.device_type == "cpu")
+        has_gaps = self._topology.placement.device_type == "cpu" and way == _WHOLE
+        gaps = min(peak, _MAX_HEAP_GAPS) * has_gaps
         return Need(fixed + peak + gaps, fixed, work)
 
     def _fixed_bytes(self, batch: Tree | LocalBatch) -> int:
