@@ -52,7 +52,7 @@ def test_python_values(value):
         np.str_("é"),
         ml_dtypes.bfloat16(1.5),
     ],
-    ids=repr,
+    ids=lambda value: type(value).__name__,
 )
 def test_values_keep_their_type(value):
     assert (sent(value), type(sent(value))) == (value, type(value))
