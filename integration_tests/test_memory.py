@@ -10,7 +10,6 @@ from keras import layers
 
 from .cases import CASES
 from .harness import (
-    ON_TENSORFLOW,
     assert_close,
     assert_same_as_stock,
     compiled,
@@ -209,7 +208,7 @@ def test_a_device_that_runs_out_in_mid_step_loses_nothing(scope, monkeypatch):
         executor = type(runtime.topology.executor(keras.Sequential(), "train"))
         run = executor.run_batch
         monkeypatch.setattr(executor, "run_batch", run_batch)
-        stats = [DeviceStats("stand-in", 0, 80_000_000 * (1 + ON_TENSORFLOW))]
+        stats = [DeviceStats("stand-in", 0, 160_000_000)]
         monkeypatch.setattr(runtime.topology, "device_stats", lambda: stats)
         assert_close(seeded(train), expected, 1e-4)
     assert failures
