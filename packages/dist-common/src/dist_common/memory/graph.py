@@ -5,6 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+#: A product does about so many multiplications in the time that it takes to write one number.
+PRODUCT_SPEED = 32
+
 
 @dataclass(eq=False)
 class Node:

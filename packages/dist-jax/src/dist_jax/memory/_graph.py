@@ -8,14 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from dist_common.contract import Tree
-from dist_common.memory.graph import Node
+from dist_common.memory.graph import PRODUCT_SPEED, Node
 from jax.extend.core import Jaxpr, Literal
 
 from .. import keras_api
 
 _CALLS = {"checkpoint", "closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"}
-# A product does about so many multiplications in the time that it takes to write one number.
-_PRODUCT_SPEED = 32
 
 
 class Value(NamedTuple):
@@ -157,7 +155,7 @@ def work_in(equation: Any) -> float:
         shape, axes = equation.invars[1].aval.shape, params["dimension_numbers"].rhs_spec[1:]
     else:
         return float(numbers) / 4  # Most are fused with their neighbours.
-    return float(numbers * (1 + math.prod(shape[axis] for axis in axes) / _PRODUCT_SPEED))
+    return float(numbers * (1 + math.prod(shape[axis] for axis in axes) / PRODUCT_SPEED))
 
 
 def _inner(equation: Any) -> Iterable[Any]:

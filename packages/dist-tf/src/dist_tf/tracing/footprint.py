@@ -8,7 +8,7 @@ from typing import Any, Self
 import tensorflow as tf
 from dist_common.arrays import arrays_in
 from dist_common.contract import Tree
-from dist_common.memory.graph import Node, peak
+from dist_common.memory.graph import PRODUCT_SPEED, Node, peak
 
 from .. import keras_api
 
@@ -26,8 +26,6 @@ _GIVEN = {"Placeholder", "ReadVariableOp"}
 _LOOPS = "StatelessWhile", "While"
 #: Each with the place of the entry among its inputs.
 _APPENDING = {"TensorListPushBack": 1, "TensorListSetItem": 2}
-# A product does about so many multiplications in the time that it takes to write one number.
-_PRODUCT_SPEED = 32
 
 
 @dataclass(frozen=True)
@@ -98,7 +96,7 @@ class Sizes:
         if operation.type in _VIEWS or operation.type in _GIVEN:
             return 0
         numbers = sum(map(self.numbers_in, operation.outputs))
-        return numbers + self._multiplications(operation) / _PRODUCT_SPEED
+        return numbers + self._multiplications(operation) / PRODUCT_SPEED
 
     def _multiplications(self, operation: Any) -> float:
         """Exact for one pair of matrices, and near enough for the rest."""
